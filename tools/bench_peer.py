@@ -4,6 +4,7 @@ import dataclasses
 import importlib.util
 import statistics
 import time
+from operator import itemgetter
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,7 +14,7 @@ from rich.table import Table
 from odc.errors import OdcError, UsageError
 from tools.bench import command
 from tools.bench.machine import Machine, Mode, start_ranks, write_json
-from tools.bench.peer_cases import ACCURACY, PEER, Settings, is_data
+from tools.bench.peer_cases import ACCURACY, PEER, TUNED, Settings, is_data
 
 Record = dict[str, Any]
 
@@ -38,9 +39,6 @@ def main(
         list[str] | None, _repeatable("ODC's `fused` or `plain` kernels, or `peer`.", "fused peer")
     ] = None,
     attention: Annotated[list[str] | None, _repeatable("The peer's back end to try.", "sdpa varlen")] = None,
-    peer_skips_prompts: Annotated[
-        bool, typer.Option(help="Whether the peer computes logits only for trained tokens, as ODC does.")
-    ] = True,
     tokenizer: Annotated[str | None, typer.Option(help="For data files of text: a hub id or a path.")] = None,
     max_length: Annotated[int | None, typer.Option(min=64, help="Cut samples.", show_default="65536")] = None,
     step_tokens: Annotated[
@@ -80,7 +78,6 @@ def main(
         repeats=repeats,
         tokenizer=tokenizer and _absolute(tokenizer),
         attentions=_chosen("--attention", attention or list(ATTENTIONS), ATTENTIONS),
-        peer_skips_prompts=peer_skips_prompts,
         profile=profile and profile.absolute(),
     )
     for each in settings.cases:  # Mistakes show now, and not after minutes on a GPU.
@@ -121,22 +118,27 @@ def with_rates(record: Record, peak_tflops: float | None) -> Record:
 
 
 def summary(records: list[Record]) -> Table:
-    """Each case's sides, the peer in its best configuration."""
-    table = Table("Case", "Side", "Result", "Of peak", "Memory", "Start-up", "Loss", "To the peer", box=None)
+    """Each case's sides, the peers in their best configurations."""
+    table = Table("Case", "Side", "Result", "Of peak", "Memory", "Start-up", "Loss", box=None)
+    for side in (PEER, TUNED):
+        table.add_column(f"To the {side}")
     for case in dict.fromkeys(record["case"] for record in records):
         mine = [record for record in records if record["case"] == case]
         key, best = ("distance", min) if case == ACCURACY else ("tokens_per_s", max)
-        peers = [record for record in mine if record["side"] == PEER and key in record]
-        peer = best(peers, key=lambda record: record[key]) if peers else None
+        tried = ([each for each in mine if each["side"] == side and key in each] for side in (PEER, TUNED))
+        peers = [best(each, key=itemgetter(key)) if each else None for each in tried]
         for record in mine:
-            if record is peer or record["side"] != PEER:
-                ratio = f"{record[key] / peer[key]:.2f}" if peer and key in record else ""
-                table.add_row(*_cells(record), ratio)
+            if record in peers or record["side"] not in (PEER, TUNED):
+                ratios = [
+                    f"{record[key] / peer[key]:.2f}" if peer and key in record else "" for peer in peers
+                ]
+                table.add_row(*_cells(record), *ratios)
     return table
 
 
 def _cells(record: Record) -> list[str]:
-    cells = [Path(record["case"]).name, f"{'peer' if record['side'] == PEER else 'ODC'} {record['name']}"]
+    side = record["side"] if record["side"] in (PEER, TUNED) else "ODC"
+    cells = [Path(record["case"]).name, f"{side} {record['name']}"]
     if "seconds" not in record:
         return [*cells, record.get("failure") or f"{record['distance']:.2e} from fp32", "", "", "", ""]
     spread = max(record["seconds"]) / min(record["seconds"]) - 1

@@ -7,7 +7,7 @@ from typing import Annotated, Any, NamedTuple
 
 import typer
 
-from odc.balance import POLICIES
+from odc.balance.cost import GPU_ATTENTION_RATE
 from odc.errors import OdcError, UsageError
 from tools.bench import command, report
 from tools.bench.cases import PAPER_CROSSOVER, Case, Settings, Shape
@@ -25,10 +25,10 @@ class Size(NamedTuple):
     head_size: int
 
 
-# A step of 4 samples a rank takes about a second, and eight slices fit in 80 GB.
+# A step of 4 samples a rank takes about a second. Eight slices take about 100 GB.
 SIZES = {
     Mode.cpu: Size(1 / 24, 3, 192, 48),
-    Mode.slices: Size(5 / 16, 3, 1280, 128),
+    Mode.slices: Size(1 / 2, 3, 1536, 128),
     Mode.gpus: Size(1 / 2, 8, 2048, 128),
 }
 
@@ -53,7 +53,6 @@ def main(
     steps: Annotated[int, typer.Option(min=1, help="Steps in a repeat, unless the case says.")] = 4,
     repeats: Annotated[int, typer.Option(min=1)] = 3,
     seed: Annotated[int, typer.Option(min=0, help="Of the lengths, as in `odc simulate`.")] = 0,
-    long_run: Annotated[int, typer.Option(min=1, help="Steps in the long-run prediction.")] = 200,
     max_length: Annotated[int, typer.Option(min=2, help="Cut samples to this, before scaling.")] = 65_536,
     scale: Annotated[
         float | None, typer.Option(min=1e-4, help="Multiplies every length.", show_default="by mode")
@@ -64,15 +63,13 @@ def main(
     mlp_width: Annotated[
         int | None, typer.Option(min=1, show_default="what gives a crossover of 42,000 times the scale")
     ] = None,
-    crossover: Annotated[
-        float | None, typer.Option(min=1, help="C in the cost n + n²/C.", show_default="the model's")
-    ] = None,
-    part_tokens: Annotated[
-        int | None,
-        typer.Option(min=0, help="The fixed price of a split's part.", show_default="the cost model's"),
-    ] = None,
     policy: Annotated[
-        list[str] | None, typer.Option(help="ODC's balancing policy. Repeatable.", show_default="lb-mini")
+        list[str] | None,
+        typer.Option(
+            help="ODC's balancing policy, with any options of the cost model, as in lb-split:exchange=0.1. "
+            "Repeatable.",
+            show_default="lb-mini",
+        ),
     ] = None,
     accumulate: Annotated[str, typer.Option(help="daemon or direct.")] = "daemon",
     objective: Annotated[str, typer.Option(help="sft, or grpo on rollouts from a file.")] = "sft",
@@ -87,13 +84,13 @@ def main(
     started, console = time.monotonic(), command.new_console()
     machine = Machine.choose(mode, ranks, first_core, sm_percent, timeout)
     policies, size = policy or ["lb-mini"], SIZES[machine.mode]
-    for name in policies:
-        POLICIES.create(name, "--policy")
     if objective not in ("sft", "grpo"):
         raise UsageError(f"--objective {objective}: choose sft or grpo.")
     scale = scale or size.scale
     sizes = layers or size.layers, width or size.width, head_size or size.head_size
-    shape = Shape(*sizes, mlp_width) if mlp_width else Shape.with_crossover(PAPER_CROSSOVER * scale, *sizes)
+    rate = 1 if machine.mode is Mode.cpu else GPU_ATTENTION_RATE
+    crossover = PAPER_CROSSOVER * scale / rate
+    shape = Shape(*sizes, mlp_width) if mlp_width else Shape.with_crossover(crossover, *sizes)
     cases = tuple(
         Case.parse(text, machine.mode, policies, steps, max_length) for text in case or TARGET_CASES
     )
@@ -101,41 +98,26 @@ def main(
         profile = profile.absolute()
         profile.parent.mkdir(parents=True, exist_ok=True)
         profile.write_text("")
-    crossover = crossover or shape.crossover
-    settings = Settings(
-        cases,
-        machine.ranks,
-        shape,
-        scale,
-        crossover,
-        repeats,
-        seed,
-        accumulate,
-        profile,
-        objective,
-        part_tokens,
-    )
+    settings = Settings(cases, machine.ranks, shape, scale, repeats, seed, accumulate, profile, objective)
     if any(each.slow and each.samples_per_rank < 2 for each in cases):
         raise UsageError("A slow --case needs at least 2 samples a rank, or there is nothing to steal.")
 
     summaries: list[report.Record] = []
     with start_ranks(machine, "tools.bench.training:run", settings) as results:
-        # While the ranks start, so that it takes no core from a measurement.
-        long_runs = [report.long_run_speedups(settings, each, long_run) for each in cases]
         devices = next(results)
         console.print(f"Mode   {machine.describe(devices)}, started in {time.monotonic() - started:.0f} s")
         console.print(
             f"Model  {shape.layers} layers, width {shape.width}, MLP {shape.mlp_width}, heads of "
-            f"{shape.head_size}: crossover {shape.crossover:,.0f}, planned with {crossover:,.0f}\n"
+            f"{shape.head_size}: crossover {shape.crossover * rate:,.0f}\n"
             f"Scale  {scale:g}, at which the paper's crossover is {PAPER_CROSSOVER * scale:,.0f}\n"
             f"Times  median (least to most) of {repeats} repeats of {objective}, "
             f"accumulating by {accumulate}\n"
         )
         record = {"machine": dataclasses.asdict(machine), "devices": devices, "shape": vars(shape)}
-        keys = ("scale", "crossover", "seed", "accumulate", "objective", "part_tokens")
+        keys = ("scale", "seed", "accumulate", "objective")
         record |= {key: getattr(settings, key) for key in keys}
-        for each, usual, measured in zip(cases, long_runs, results, strict=True):
-            summaries.append(report.summarize(settings, each, measured, usual))
+        for each, measured in zip(cases, results, strict=True):
+            summaries.append(report.summarize(settings, each, measured))
             if output:
                 write_json(output, record | {"cases": summaries})
             report.show(console, summaries[-1])

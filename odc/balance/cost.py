@@ -12,6 +12,8 @@ from odc.registry import Registry
 
 DEFAULT_CROSSOVER = 42_000.0
 """That of a 1.5B model. It stands in until a model or the user gives another."""
+GPU_ATTENTION_RATE = 0.72
+"""Attention's FLOPs a second on a GPU, as a share of the rest's. It lowers a model's crossover."""
 
 
 class Measurement(NamedTuple):
@@ -31,6 +33,8 @@ class SplitPrice(NamedTuple):
     """The same, for a sample whose ranks are not all on one host."""
     part_tokens: int = 128
     """Each part also costs as much as a sample of this length, so that short samples stay whole."""
+    least_part_tokens: int = 0
+    """A part takes at least as long as this many tokens of short samples, since a host must queue it."""
 
 
 class CostModel(ABC):
@@ -58,6 +62,10 @@ class CostModel(ABC):
         """This cost model for a network whose attention costs as much as the rest at `crossover` tokens."""
         return self
 
+    def for_device(self, *, overhead_tokens: int, least_part_tokens: int) -> "CostModel":
+        """This cost model where microbatches have that overhead, and parts take that long at least."""
+        return self
+
     def updated(self, measurements: Iterable[Measurement]) -> "CostModel":
         """This cost model after one more step, given all ranks' measurements of that step."""
         return self
@@ -72,14 +80,18 @@ COST_MODELS: Registry[CostModel] = Registry("cost model", CostModel)
 
 @dataclass(frozen=True, kw_only=True)
 class _Priced(CostModel):
-    """Offers the fields of `SplitPrice` as options."""
+    """Offers the overhead and the fields of `SplitPrice` as options. None means the device's, or else 0."""
 
     exchange: float = SplitPrice().exchange
     exchange_across_hosts: float = SplitPrice().exchange_across_hosts
     part_tokens: int = SplitPrice().part_tokens
+    least_part_tokens: int | None = None
+    overhead_tokens: int | None = None
+    """Each microbatch also costs as much as a sample of this length."""
 
     def __post_init__(self) -> None:
-        for name, value in self.split_price._asdict().items():
+        prices = self.split_price._asdict() | {"overhead_tokens": self.overhead_tokens or 0}
+        for name, value in prices.items():
             if not 0 <= value < math.inf:
                 raise UsageError(f"{name}={value}: it must be a number of at least 0.")
         if self.exchange_across_hosts < self.exchange:
@@ -90,7 +102,19 @@ class _Priced(CostModel):
 
     @property
     def split_price(self) -> SplitPrice:
-        return SplitPrice(self.exchange, self.exchange_across_hosts, self.part_tokens)
+        exchanges = self.exchange, self.exchange_across_hosts
+        return SplitPrice(*exchanges, self.part_tokens, self.least_part_tokens or 0)
+
+    @property
+    def overhead(self) -> float:
+        return self(self.overhead_tokens or 0)
+
+    def for_device(self, *, overhead_tokens: int, least_part_tokens: int) -> CostModel:
+        return dataclasses.replace(
+            self,
+            overhead_tokens=overhead_tokens if self.overhead_tokens is None else self.overhead_tokens,
+            least_part_tokens=least_part_tokens if self.least_part_tokens is None else self.least_part_tokens,
+        )
 
 
 @COST_MODELS.register("tokens")

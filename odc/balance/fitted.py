@@ -65,7 +65,7 @@ class Fitted(Flops):
 
     @property
     def overhead(self) -> float:
-        return self.state.terms[0] if self.state.terms else 0.0
+        return self.state.terms[0] if self.state.terms else super().overhead
 
     def speeds(self, ranks: int) -> tuple[float, ...] | None:
         speeds = (self.state.speeds + (1.0,) * ranks)[:ranks]

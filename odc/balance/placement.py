@@ -36,6 +36,7 @@ class Placement:
         """Each rank's whole samples."""
         self._workload = workload
         self._part_cost, self._fastest = workload.part_overhead, max(workload.speeds)
+        self._overhead = workload.cost.overhead
         self._free = [0.0] * workload.ranks  # When each rank's last split ends.
         self._whole = [0.0] * workload.ranks  # How long its whole samples take after that.
         self._queue = [(0.0, rank) for rank in range(workload.ranks)]  # By their sum, least loaded first.
@@ -58,8 +59,8 @@ class Placement:
             if option and option.finish < finish:
                 self._split(sample, option)
             else:
+                self._move(rank, self._free[rank], self._added_time(sample, rank))
                 self.shares[rank].append(sample)
-                self._move(rank, self._free[rank], costs[sample] / self._workload.speeds[rank])
 
     def spread(self, sample: int) -> None:
         """Split `sample` over the whole of the least loaded host, which leaves its ranks level."""
@@ -89,9 +90,11 @@ class Placement:
         self._assign([[samples[index] for index in part] for part in parts])
 
     def _assign(self, shares: list[list[int]]) -> None:
-        costs, speeds = self._workload.packed_costs, self._workload.speeds
-        self.shares = shares
-        self._whole = [sum(costs[each] for each in share) / speeds[r] for r, share in enumerate(shares)]
+        workload, self.shares = self._workload, shares
+        self._whole = [
+            max(sum(workload.packed_costs[each] for each in share), workload.cost_of(share)) / speed
+            for share, speed in zip(shares, workload.speeds, strict=True)
+        ]
         self._queue = sorted((self._free[rank] + whole, rank) for rank, whole in enumerate(self._whole))
 
     def _split(self, sample: int, option: _Option) -> None:
@@ -113,8 +116,14 @@ class Placement:
             for load, rank in self._queue:
                 if load + cost / self._fastest >= best[0]:
                     break
-                best = min(best, (load + cost / workload.speeds[rank], rank))
+                best = min(best, (load + self._added_time(sample, rank), rank))
         return best
+
+    def _added_time(self, sample: int, rank: int) -> float:
+        """A rank's first whole sample pays for a microbatch in full, however short it is."""
+        workload = self._workload
+        cost = workload.packed_costs[sample] if self.shares[rank] else workload.costs[sample] + self._overhead
+        return cost / workload.speeds[rank]
 
     def _best_option(self, sample: int, target: float) -> _Option | None:
         options = (option for pool in self._pools(target) if (option := self._option(sample, pool, target)))
@@ -177,4 +186,4 @@ class Placement:
             sizes = part_sizes(length, speeds, cap)
             pace = max(size / speed for size, speed in zip(sizes, speeds, strict=True)) / length
         cost = workload.costs[sample] * (1 + workload.exchange_among(ranks))
-        return cost * pace + self._part_cost / min(speeds)
+        return max(cost * pace, workload.least_part / min(speeds)) + self._part_cost / min(speeds)

@@ -59,11 +59,15 @@ class Workload:
     """Whether the model and the objective allow a sample to be split."""
     hosts: tuple[int, ...] = ()
     """Each rank's host. Left empty, it becomes 0 for every rank."""
+    packing_tokens: int | None = None
+    """Microbatches above this are slower for each token, so samples are best packed only up to it."""
 
     def __post_init__(self) -> None:
         for name in ("ranks", "microbatch_tokens"):
             if getattr(self, name) < 1:
                 raise UsageError(f"{name}={getattr(self, name)}: it must be at least 1.")
+        if self.packing_tokens is not None and self.packing_tokens < 1:
+            raise UsageError(f"packing_tokens={self.packing_tokens}: it must be at least 1.")
         # Squaring the int32 of an array would overflow.
         object.__setattr__(self, "lengths", tuple(map(int, self.lengths)))
         if min(self.lengths, default=0) < 0:
@@ -80,8 +84,16 @@ class Workload:
     @cached_property
     def packed_costs(self) -> tuple[float, ...]:
         """`costs`, with each sample also paying the overhead of as much of a microbatch as it fills."""
-        per_token = self.cost.overhead / self.microbatch_tokens
-        return tuple(cost + per_token * n for cost, n in zip(self.costs, self.lengths, strict=True))
+        full = self.packed_to
+        per_token = self.cost.overhead / full
+        return tuple(
+            cost + per_token * min(n, full) for cost, n in zip(self.costs, self.lengths, strict=True)
+        )
+
+    @property
+    def packed_to(self) -> int:
+        """The most tokens for a microbatch of several samples."""
+        return min(self.packing_tokens or self.microbatch_tokens, self.microbatch_tokens)
 
     def tokens_of(self, microbatch: Iterable[int]) -> int:
         return sum(self.lengths[sample] for sample in microbatch)
@@ -94,6 +106,11 @@ class Workload:
     def part_overhead(self) -> float:
         """The fixed cost of each part of a split sample."""
         return self.cost.overhead + self.cost(self.cost.split_price.part_tokens)
+
+    @cached_property
+    def least_part(self) -> float:
+        """What a part's computation and exchange cost at least."""
+        return self.cost.split_price.least_part_tokens * self.cost(1)
 
     def exchange_among(self, ranks: Iterable[int]) -> float:
         """What the exchange adds to a sample that `ranks` share, as a share of its computation."""
@@ -108,7 +125,8 @@ class Workload:
         """How long `split` holds all its ranks: they meet at every layer, so the slowest sets the pace."""
         speeds, factor = speeds or self.speeds, 1 + self.exchange_among(split.ranks)
         parts = zip(split.ranks, self.costs_of_parts(split), strict=True)
-        return max((factor * cost + self.part_overhead) / speeds[rank] for rank, cost in parts)
+        times = ((max(factor * cost, self.least_part) + self.part_overhead) / speeds[r] for r, cost in parts)
+        return max(times)
 
     def ends_of(self, splits: Iterable[Split], speeds: Sequence[float] | None = None) -> list[float]:
         """When each of `splits` ends, if it starts as soon as the last of its ranks is free."""

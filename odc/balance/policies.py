@@ -1,5 +1,6 @@
 """The paper's three policies: first each rank gets its share of the samples, then each share is packed."""
 
+import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -107,8 +108,16 @@ class LbMini(_Partitioning):
         return self._packed(shares, workload)
 
     def _packed(self, shares: Sequence[_Share], workload: Workload) -> Plan:
-        pack = _pack_finely if workload.stealing else self._pack_tightly
-        return _costliest_first([pack(share, workload) for share in shares], workload)
+        if workload.stealing:
+            return _costliest_first([_pack_finely(share, workload) for share in shares], workload)
+        lengths, most = workload.lengths, workload.packed_to
+        tighter = dataclasses.replace(workload, microbatch_tokens=most)
+        ranks = [
+            [[sample] for sample in share if lengths[sample] > most]
+            + self._pack_tightly([sample for sample in share if lengths[sample] <= most], tighter)
+            for share in shares
+        ]
+        return _costliest_first(ranks, workload)
 
     def _pack_tightly(self, share: _Share, workload: Workload) -> _Microbatches:
         """Microbatches of even cost, unless that takes more of them than filling each to the cap."""
@@ -153,7 +162,7 @@ def _pack_finely(share: _Share, workload: Workload) -> _Microbatches:
     for sample in sorted(share, key=workload.costs.__getitem__, reverse=True):
         cost += workload.costs[sample]
         tokens += workload.lengths[sample]
-        if not microbatches or cost > grain or tokens > workload.microbatch_tokens:
+        if not microbatches or cost > grain or tokens > workload.packed_to:
             microbatches.append([])
             cost, tokens = workload.costs[sample], workload.lengths[sample]
         microbatches[-1].append(sample)

@@ -53,6 +53,7 @@ class Deployment:
     @classmethod
     def of(cls, name: str | None, ranks: int, tokens: int, **options: Any) -> "Deployment | None":
         """`options` are those of the command, None where not given. `tokens` is a microbatch's cap."""
+        from odc.balance.cost import GPU_ATTENTION_RATE
         from odc.balance.links import Cluster
 
         given = {key: value for key, value in options.items() if value is not None}
@@ -75,7 +76,8 @@ class Deployment:
         cluster = Cluster(ranks, per_host, inside, between, memory, overlap)
         model = _build(name)
         seconds = model.flops.per_token / (given.get("tflops", 400) * 1e12)
-        return cls(name, size_of(model, _BF16, tokens), model.flops.crossover, seconds, cluster)
+        crossover = model.flops.crossover * GPU_ATTENTION_RATE
+        return cls(name, size_of(model, _BF16, tokens), crossover, seconds, cluster)
 
     def advise(self, steps: Sequence["Workload"], policy: "Policy", speeds: Sequence[float]) -> "Advice":
         """Stock FSDP2 runs lb-micro, and ODC runs `policy`."""

@@ -41,7 +41,9 @@ MaxLengthOption = Annotated[
     int | None, typer.Option(min=1, metavar="N", help="Cut samples to this many tokens.")
 ]
 TokenizerOption = Annotated[str | None, typer.Option(help="Tokenizer for a data file: a hub id or a path.")]
-CostOption = Annotated[str, typer.Option(help="Cost model: flops, tokens or a plugin's.")]
+CostOption = Annotated[
+    str, typer.Option(help="flops, tokens, a plugin's, or an entry such as '{type: flops, exchange: 0.1}'.")
+]
 CrossoverOption = Annotated[
     float | None, typer.Option(help="C in the cost n + n²/C.", show_default="42000, for a 1.5B model")
 ]
@@ -165,9 +167,14 @@ def _tokenize(path: str, tokenizer: str | None) -> list[int]:
 
 
 def create_cost(name: str, crossover: float | None) -> "CostModel":
+    import yaml
+
     from odc.balance import COST_MODELS
 
-    cost = COST_MODELS.create(name, "--cost")
+    try:
+        cost = COST_MODELS.create(yaml.safe_load(name), "--cost")
+    except yaml.YAMLError:
+        raise UsageError(f"--cost {name}: give a name, or '{{type: NAME, OPTION: VALUE}}'.") from None
     if crossover is None:
         return cost
     if not crossover > 0:

@@ -3,7 +3,6 @@
 from odc.models import families  # noqa: F401  (registers them)
 from odc.models.attention import Kernel
 from odc.models.base import MODELS, LanguageModel, ModelFamily
-from odc.models.fused.memory import Fused
 from odc.models.lora import Lora
 from odc.models.packing import Packed, Segments, pack
 from odc.models.presets import PRESETS
@@ -14,7 +13,6 @@ from odc.models.source import ModelSource
 __all__ = [
     "MODELS",
     "PRESETS",
-    "Fused",
     "Kernel",
     "LanguageModel",
     "Lora",

@@ -1,7 +1,8 @@
 """Causal attention within each sample of a packed microbatch."""
 
+import inspect
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 
 import torch
 import torch.nn.functional as F
@@ -28,12 +29,12 @@ class Kernel:
         self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, queries: Segments, keys: Segments
     ) -> torch.Tensor:
         """A segment may have more keys than queries: its last query belongs to its last key."""
-        if (group := query.shape[1] // key.shape[1]) > 1:
-            # torch 2.11's varlen_attn has no option for grouped heads, and SDPA's option sends fp32 on a
-            # GPU to the back end that stores every score.
-            key, value = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)
-        size = query.shape[2]
+        group, size = query.shape[1] // key.shape[1], query.shape[2]
         flash = self.cap is None and value.shape[2] == size and flash_can_run(query.device, query.dtype, size)
+        # Given grouped heads, FlashAttention takes single queries for decoding, and SDPA sends fp32 on a GPU
+        # to the back end that stores every score.
+        if group > 1 and not (flash and max(queries.lengths) > 1):
+            key, value = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)
         return (_varlen if flash else _sample_by_sample)(self, query, key, value, queries, keys)
 
     def weights(self, query: torch.Tensor, key: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
@@ -74,9 +75,18 @@ def _varlen(
 
     shapes = queries.boundaries, keys.boundaries, max(queries.lengths), max(keys.lengths)
     earlier = -1 if kernel.window is None else kernel.window - 1
-    output = varlen_attn(query, key, value, *shapes, scale=kernel.scale, window_size=(earlier, 0))
+    options = {"scale": kernel.scale, "window_size": (earlier, 0), **_grouping()}
+    output = varlen_attn(query, key, value, *shapes, **options)
     assert isinstance(output, torch.Tensor)
     return output
+
+
+@cache
+def _grouping() -> dict:
+    """torch 2.11 hands fewer key heads to FlashAttention unasked. Later releases want to be told."""
+    from torch.nn.attention.varlen import varlen_attn
+
+    return {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
 
 
 def _sample_by_sample(

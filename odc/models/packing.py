@@ -52,6 +52,8 @@ class Packed:
     """Counted in full, even if only a part of it is here."""
     attention: Attention | None = None
     """Called by each layer in place of its kernel, and again by recomputation."""
+    largest_part: int | None = None
+    """Of a split sample, the most tokens that any rank holds, if that is known."""
 
     @property
     def segments(self) -> Segments:

@@ -155,7 +155,7 @@ class _SummingAttention(SplitAttention):
         for start, stop, owner, row in self._pieces_in(first, first + len(gradient)):
             rows.setdefault(owner, row)  # Its other pieces here are the next rows of its part.
             pieces[owner].append(gradient[start - first : stop - first])
-        adds = {owner: torch.cat(each).view(-1) for owner, each in pieces.items()}
+        adds = {owner: _joined(each).view(-1) for owner, each in pieces.items()}
         self._sending += adds.values()
         exchange.aside.wait_stream(exchange.streams.current_stream())
         with exchange.streams.stream(exchange.aside):
@@ -178,6 +178,10 @@ class _SummingAttention(SplitAttention):
         sums.zero_()
         exchange.cleared.trade(self._peers)
         return gradient
+
+
+def _joined(pieces: list[torch.Tensor]) -> torch.Tensor:
+    return pieces[0].contiguous() if len(pieces) == 1 else torch.cat(pieces)
 
 
 def _pieces(spans: Mapping[int, Sequence[Span]]) -> Iterator[tuple[int, int, int, int]]:

@@ -63,7 +63,7 @@ class TrainOptions:
     eval_every: NonNegativeInt = 0
     seed: NonNegativeInt = 0
     deterministic: bool = False
-    kernels: Literal["plain", "fused"] = "plain"
+    kernels: Literal["auto", "fused", "plain"] = "auto"
 
     def __post_init__(self) -> None:
         if self.steps is not None and self.epochs is not None:

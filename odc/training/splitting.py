@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import torch
 
 from odc.balance.plan import Split, longest_sample
-from odc.comm import Connection
+from odc.comm import Accumulator, Connection
+from odc.comm.accumulate import Direct
 from odc.comm.daemon import Daemon
 from odc.data import Sample
 from odc.errors import UsageError
@@ -50,9 +51,7 @@ class Splitter:
         if config.train.deterministic:
             self._exchange = OrderedExchange(connection, longest, *part)
         else:
-            # Hybrid sharding lets `direct` run on several hosts, but a split may cross them.
-            crosses = any(connection.hosts) and config.accumulator.needs_mapped_memory
-            self._exchange = SplitExchange(connection, Daemon() if crosses else config.accumulator, *part)
+            self._exchange = SplitExchange(connection, _accumulator_for(connection), *part)
 
     def pack(self, split: Split, samples: Sequence[Sample]) -> Packed:
         """This rank's part of the one sample in `samples`."""
@@ -71,8 +70,18 @@ class Splitter:
         # To the objective, the spans are one sample.
         whole = Segments.of([sum(packed.lengths)], device)
         return dataclasses.replace(
-            packed, lengths=whole.lengths, boundaries=whole.boundaries, target_counts=(len(packed.targets),)
+            packed,
+            lengths=whole.lengths,
+            boundaries=whole.boundaries,
+            target_counts=(len(packed.targets),),
+            largest_part=max(split.tokens),
         )
 
     def close(self) -> None:
         self._exchange.close()
+
+
+def _accumulator_for(connection: Connection) -> Accumulator:
+    """Collective. Members wait for these sums in every layer, so they skip the daemon wherever they can."""
+    group = connection.group
+    return Direct() if all(group.exchange(all(map(connection.can_add_to, group.peers)))) else Daemon()

@@ -27,6 +27,7 @@ from odc.training.optim import clip, local_gradients
 from odc.training.outcome import Outcome
 from odc.training.parallel import Fit, shard_model
 from odc.training.planner import Planned, Planner
+from odc.training.prices import priced
 from odc.training.runner import Runner
 from odc.training.services import TrainerServices
 from odc.training.splitting import Splitter, may_split
@@ -72,6 +73,7 @@ class Trainer:
         sharers = world.group.size if may_split(config, inputs.model) else 1
         check_longest(inputs, self.fit.microbatch_tokens, sharers)
         self.model = shard_model(config, inputs, world, self.fit)
+        self.cost = priced(config.cost, self.model, world)
         self.optimizer = config.optimizer.build(
             config.schedule.groups(self.model.parameters()), config.schedule.lr
         )
@@ -94,7 +96,7 @@ class Trainer:
             stack.enter_context(self._engine)
             connection, tokens, splitter = self._engine.connection, self.fit.microbatch_tokens, None
             if connection and world.device.type == "cuda":
-                load_kernels(self.model, tokens, self.fit.dtype)
+                load_kernels(self.model, self.fit, inputs.longest if sharers > 1 else 0)
             if connection and may_split(config, self.model):
                 splitter = Splitter(config, connection, self.model, inputs.longest, tokens, self.fit.dtype)
                 stack.callback(splitter.close)
@@ -105,7 +107,8 @@ class Trainer:
                 lengths=(),
                 ranks=world.group.size,
                 microbatch_tokens=tokens,
-                cost=config.cost.for_model(self.model.flops.crossover),
+                packing_tokens=self.fit.packing_tokens,
+                cost=self.cost,
                 stealing=config.balance.steal and connection is not None,
                 splittable=splitter is not None,
                 hosts=tuple(connection.hosts) if connection else (),

@@ -11,12 +11,13 @@ import json
 import numpy as np
 import torch
 
-from odc.models import Fused, LanguageModel, Segments, pack
-from odc.models.attention import flash_can_run
-from odc.models.fused.attention import LONG_QUERIES, FusedKernel
-from odc.models.fused.tiles import GRAINS
+from odc.models import LanguageModel, Segments, pack
+from odc.models.fused import cudnn
+from odc.models.fused.attention import LEAST_QUERIES, FusedKernel
+from odc.models.fused.memory import Fused
 from odc.models.gpt import Gpt
 from odc.models.packing import UNTRAINED
+from odc.training.parallel import Fit
 
 _SIZES = 160
 _MOST_TOKENS = 2**15  # Beyond this, the choice of kernels no longer changes much.
@@ -25,13 +26,16 @@ _MOST_TARGETS = 1500  # More than one chunk of the head.
 _MOST_FUSED_TARGETS = 6000
 
 
-def load_kernels(model: LanguageModel, microbatch_tokens: int, dtype: torch.dtype) -> None:
-    """Runs one layer of the model's shape at many sizes. Other families' kernels load as they are met."""
+def load_kernels(model: LanguageModel, fit: Fit, longest_split: int) -> None:
+    """Runs one layer of the model's shape at many sizes. Other families' kernels load as they are met.
+
+    `longest_split` is the most tokens in a sample that ranks may share, or 0.
+    """
     if isinstance(model, Gpt):
         config = json.dumps(model.config | {"num_hidden_layers": 1, "layer_types": None})
-        _sweep(config, min(microbatch_tokens, _MOST_TOKENS), dtype, model.fused)
-        if model.fused is not None:
-            _plan_attention(model, microbatch_tokens, dtype)
+        _sweep(config, min(fit.microbatch_tokens, _MOST_TOKENS), fit.dtype, fit.fused)
+        if fit.fused is not None:
+            _plan_attention(model, fit, longest_split)
 
 
 @functools.cache  # Kernels stay loaded for the life of the process.
@@ -56,17 +60,27 @@ def _sweep(config: str, most_tokens: int, dtype: torch.dtype, fused: Fused | Non
     torch.cuda.empty_cache()
 
 
-def _plan_attention(model: Gpt, longest: int, dtype: torch.dtype) -> None:
-    """cuDNN plans each padded length of a whole sample once. The tiles of key prefixes are left for later."""
-    device, arch, grain = torch.device("cuda", torch.cuda.current_device()), model.arch, GRAINS["cuda"]
-    if not flash_can_run(device, dtype, arch.head_size):
-        return
-    longest = min(longest, model.max_length or longest)
-    for tokens in reversed(range(LONG_QUERIES, longest + grain, grain)):
-        inputs = [
-            torch.zeros(tokens, heads, arch.head_size, dtype=dtype, device=device, requires_grad=True)
-            for heads in (arch.heads, arch.key_heads, arch.key_heads)
-        ]
-        whole = Segments.of([tokens], device)
-        FusedKernel(0, 1.0)(inputs[0], inputs[1], inputs[2], whole, whole).sum().backward()
+def _plan_attention(model: Gpt, fit: Fit, longest_split: int) -> None:
+    """Meets each of cuDNN's plans that this run can need."""
+    device, arch = torch.device("cuda", torch.cuda.current_device()), model.arch
+    kernel = FusedKernel(0, arch.attention_scales[0])
+
+    def attend(queries: list[int], keys: list[int]) -> None:
+        query, key = (
+            torch.zeros(sum(lengths), heads, arch.head_size, dtype=fit.dtype, device=device).requires_grad_()
+            for lengths, heads in ((queries, arch.heads), (keys, arch.key_heads))
+        )
+        if cudnn.can_run(query, key, tuple(keys), kernel.scale):
+            segments = Segments.of(queries, device), Segments.of(keys, device)
+            kernel(query, key, key, *segments).sum().backward()
+
+    for least in cudnn.least_tokens_of_plans(max(fit.microbatch_tokens, longest_split)):
+        if least <= fit.microbatch_tokens:
+            attend([least], [least])
+        if least <= (fit.packing_tokens or fit.microbatch_tokens):
+            for count in cudnn.SEGMENT_BOUNDS[1:]:
+                lengths = [least // (count - 1) + 1] * (count - 1) + [LEAST_QUERIES]
+                attend(lengths, lengths)
+        if least <= longest_split:
+            attend([LEAST_QUERIES], [least + LEAST_QUERIES])
     torch.cuda.empty_cache()

@@ -14,6 +14,9 @@ from odc.comm import Group
 from odc.comm.hostmem import host_identity
 from odc.errors import UsageError
 
+# Before Hopper, and from it on. A constant and not a measurement, so that plans repeat.
+_FLOPS_PER_SM = (1.8e12, 4.6e12)
+
 
 @dataclass(frozen=True)
 class World:
@@ -25,6 +28,8 @@ class World:
     """The least that any rank has, once ranks that share a device have divided it."""
     ranks_per_host: int
     """On the host that has the fewest."""
+    flops_per_s: float
+    """About what the slowest rank's GPU sustains in bf16. 0 on CPUs."""
 
     @property
     def device(self) -> torch.device:
@@ -44,8 +49,9 @@ class World:
         if device.type == "cuda":
             properties = torch.cuda.get_device_properties(device)
             name, memory = str(properties.uuid), properties.total_memory
+            rate = properties.multi_processor_count * _FLOPS_PER_SM[properties.major >= 9]
         else:
-            name, memory = host, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+            name, memory, rate = host, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), 0.0
         names = hosts.exchange(name)
         # NCCL refuses two ranks on one GPU.
         if device.type == "cuda" and len(set(names)) == hosts.size > 1:
@@ -57,6 +63,7 @@ class World:
             DeviceMesh.from_group(process_group, device.type),
             min(hosts.exchange(memory // names.count(name))),
             min(Counter(identities).values()),
+            min(hosts.exchange(rate)),
         )
 
 

@@ -109,3 +109,16 @@ def test_updating_is_pure_and_ignores_the_order_of_measurements():
     assert start.updated(measurements) == start.updated(reversed(measurements)) != start
     assert start == Fitted(warmup_steps=0)
     assert COST_MODELS.create(COST_MODELS.describe(start.updated(measurements))) == start
+
+
+@pytest.mark.parametrize("name", ["tokens", "flops", "fitted"])
+def test_a_device_fills_in_only_the_prices_that_were_left_open(name):
+    prices = {"overhead_tokens": 100, "least_part_tokens": 500}
+    assert COST_MODELS.create(name).overhead == 0
+    open_, given = (COST_MODELS.create({"type": name, **each}) for each in ({}, dict.fromkeys(prices, 0)))
+    assert open_.for_device(**prices).overhead == open_(100)
+    assert open_.for_device(**prices).split_price.least_part_tokens == 500
+    assert given.for_device(**prices) == given
+    for key in prices:
+        with pytest.raises(UsageError, match=key):
+            COST_MODELS.create({"type": name, key: -1})

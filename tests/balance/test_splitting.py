@@ -261,3 +261,26 @@ def test_idle_shares_and_speedups_over_200_steps(samples_per_rank, idle, speedup
 def test_the_picture_names_split_parts():
     figure = draw_timelines({"": predict(*chain(), collective=False)})
     assert "part of a split sample" in [text.get_text() for text in figure.legends[0].get_texts()]
+
+
+def test_no_part_is_predicted_faster_than_a_host_queues_it():
+    workload = Workload((1200,), 8, 1200, dataclasses.replace(FREE, least_part_tokens=400))
+    assert groups(workload) == {0: (0, 1, 2)}
+    assert duration(make_plan(LbSplit(), workload), workload) == 400
+    assert duration(make_plan(SplitAll(), workload), workload) == 400
+
+
+def test_a_split_must_pay_for_the_extra_microbatches():
+    lengths = (1000, 400)
+    assert groups(Workload(lengths, 2, 2000, dataclasses.replace(FREE, overhead_tokens=100)))
+    assert not groups(Workload(lengths, 2, 2000, dataclasses.replace(FREE, overhead_tokens=700)))
+
+
+@pytest.mark.parametrize("stealing", [False, True])
+@pytest.mark.parametrize("policy", [LbMini(), LbSplit()])
+def test_short_samples_are_packed_only_up_to_packing_tokens(policy, stealing):
+    workload = Workload((900, 60, 50, 40, 30, 20), 1, 1000, FREE, stealing=stealing, packing_tokens=100)
+    (microbatches,) = make_plan(policy, workload).ranks
+    assert microbatches[0] == (0,)
+    assert max(map(workload.tokens_of, microbatches[1:])) <= 100
+    assert len(microbatches) == 3 + stealing

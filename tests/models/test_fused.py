@@ -5,9 +5,9 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from odc.models import Fused, Lora, ModelSource, Sampler, pack
+from odc.models import Lora, ModelSource, Sampler, pack
 from odc.models.fused import head
-from odc.models.fused.memory import Footprint, Recompute
+from odc.models.fused.memory import Footprint, Fused, Recompute
 from tests.models.helpers import CONFIGS, CPU, assert_near, materialize, perturb_adapters, samples_of
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]

@@ -1,12 +1,13 @@
-from itertools import product
+import sys
+from importlib.util import find_spec
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from odc.models import Kernel, Segments
-from odc.models.fused import attention, tiles
+from odc.models import Kernel, Segments, attention
+from odc.models.fused import cudnn
 from odc.models.fused.attention import FusedKernel
+from odc.models.fused.cudnn import Mask
 from tests.models.helpers import CPU, assert_near
 
 
@@ -20,87 +21,114 @@ def results(kernel, queries, keys, device=CPU, dtype=torch.float32, size=8):
     return output, *torch.autograd.grad(output, inputs, upstream)
 
 
-@pytest.mark.parametrize(("queries", "earlier"), list(product([2, 16, 37], [0, 5, 16, 119])))
-def test_tiles_equal_plain_attention(queries, earlier):
-    shape = [queries], [queries + earlier]
-    for pair in zip(results(FusedKernel, *shape), results(Kernel, *shape), strict=True):
-        assert_near(*pair)
+def in_place_of_cudnn(tensors, queries, keys, scale, mask):
+    """What `cudnn.run` promises, from the formulas."""
+    assert all(each.is_contiguous() for each in tensors)
+    lengths = [keys if number in (1, 2, 7, 8) else queries for number in range(len(tensors))]
+    for q, k, v, output, log_sums, *rest in zip(*map(torch.split, tensors, lengths), strict=True):
+        group = q.shape[1] // k.shape[1]
+        k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
+        diagonal = {Mask.NONE: len(k), Mask.FROM_FIRST_KEY: 0, Mask.TO_LAST_KEY: len(k) - len(q)}[mask]
+        hidden = (
+            torch.full((len(q), 1, len(k)), -torch.inf).transpose(0, 1).triu(diagonal + 1).transpose(0, 1)
+        )
+        scores = torch.einsum("qhd,khd->qhk", q, k) * scale + hidden
+        if not rest:
+            log_sums.copy_(scores.logsumexp(-1))
+            output.copy_(torch.einsum("qhk,khd->qhd", scores.softmax(-1), v))
+            continue
+        (upstream, of_q, of_k, of_v), weights = rest, (scores - log_sums[..., None]).exp()
+        of_weights = torch.einsum("qhd,khd->qhk", upstream, v)
+        of_scores = weights * (of_weights - (upstream * output).sum(-1, keepdim=True)) * scale
+        of_q.copy_(torch.einsum("qhk,khd->qhd", of_scores, k))
+        of_k.copy_(torch.einsum("qhk,qhd->khd", of_scores, q).unflatten(1, (-1, group)).sum(2))
+        of_v.copy_(torch.einsum("qhk,qhd->khd", weights, upstream).unflatten(1, (-1, group)).sum(2))
 
 
-def test_runs_of_short_segments_go_together_with_their_own_boundaries(monkeypatch):
+@pytest.mark.parametrize(
+    ("queries", "keys", "masks"),
+    [
+        ([130, 1, 7], [130, 1, 7], [Mask.FROM_FIRST_KEY] * 2),
+        ([130], [131], [Mask.TO_LAST_KEY, Mask.FROM_FIRST_KEY, Mask.NONE]),
+        ([130], [400], [Mask.TO_LAST_KEY, Mask.FROM_FIRST_KEY, Mask.NONE]),
+        ([20], [400], []),
+        ([130, 5], [140, 5], []),
+    ],
+)
+def test_the_calls_to_cudnn_add_up_to_attention(monkeypatch, queries, keys, masks):
     calls = []
-
-    def together(kernel, query, key, value, queries, keys):
-        calls.append((queries.boundaries.tolist(), keys.boundaries.tolist()))
-        return Kernel.__call__(kernel, query, key, value, queries, keys)
-
-    monkeypatch.setattr(attention, "_which_are_tiled", lambda _, __, each: [n > 9 for n in each.lengths])
-    monkeypatch.setattr(attention, "attend_together", together)
-    shape = [3, 1, 20, 17, 5, 2], [4, 1, 60, 17, 5, 9]
-    for pair in zip(results(FusedKernel, *shape), results(Kernel, *shape), strict=True):
+    monkeypatch.setattr(cudnn, "can_run", lambda *_: True)
+    monkeypatch.setattr(cudnn, "run", lambda *args: (calls.append(args[-1]), in_place_of_cudnn(*args)))
+    for pair in zip(results(FusedKernel, queries, keys), results(Kernel, queries, keys), strict=True):
         assert_near(*pair)
-    assert calls == [([0, 3, 4], [0, 4, 5]), ([0, 5, 7], [0, 5, 14])]
+    assert calls == masks
 
 
-def test_this_torchs_varlen_attn_takes_fewer_key_heads(monkeypatch):
-    monkeypatch.setattr(attention, "flash_can_run", lambda *_: True)
-    monkeypatch.delattr(Kernel, "__call__")
+@pytest.mark.parametrize(("queries", "keys", "bound"), [(1, 1, 4096), (200, 4097, 8192), (4500, 3200, 8192)])
+def test_a_plans_bound_covers_queries_and_keys(queries, keys, bound):
+    assert cudnn._shape_of(torch.empty(queries, 2, 1), torch.empty(keys, 1, 1), 9)[2:4] == (64, bound)
+    assert cudnn._token_bound(cudnn.least_tokens_of_plans(max(queries, keys))[-1]) == bound
+
+
+def test_unused_segments_are_empty_and_every_row_is_aligned():
+    rows = cudnn._lengths_and_offsets(cudnn._Shape(CPU, torch.bfloat16, 8, 4096, 6, 2, 10), (3, 4), (5, 4))
+    assert [row[:4].tolist() for row in rows] == [
+        [3, 4, 0, 0],
+        [5, 4, 0, 0],
+        [0, 180, 420, 420],
+        [0, 100, 180, 180],
+        [0, 18, 42, 42],
+    ]
+    assert all(row[8] == row[3] and row.data_ptr() % 16 == 0 for row in rows)
+
+
+def test_without_the_front_end_a_warning_names_it(monkeypatch, caplog):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
+    monkeypatch.setitem(sys.modules, "cudnn", None)
+    assert not cudnn._works(cudnn._Shape(CPU, torch.bfloat16, 1, 4096, 6, 2, 16), 1.0)
+    assert "pip install 'nvidia-cudnn-frontend" in caplog.text
+
+
+def test_this_torchs_varlen_attn_takes_fewer_key_heads():
     query, key = (torch.empty(9, heads, 8, device="meta", requires_grad=True) for heads in (6, 2))
     segments = Segments((4, 5), torch.empty(3, dtype=torch.int32, device="meta"))
-    attention.attend_together(Kernel(0, 1.0), query, key, key, segments, segments).sum().backward()
+    attention._varlen(Kernel(0, 1.0), query, key, key, segments, segments).sum().backward()
     assert key.grad.shape == key.shape
-
-
-class CudnnCalls(TorchDispatchMode):
-    """Records how the tensors of each call to cuDNN lie."""
-
-    def __init__(self):
-        super().__init__()
-        self.layouts = set()
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if "cudnn" in func.name():
-            tensors = tuple((each.shape, each.stride()) for each in args if torch.is_tensor(each))
-            self.layouts.add((func.name(), tensors, tuple(each for each in args if isinstance(each, bool))))
-        return func(*args, **kwargs or {})
-
-
-def test_cudnn_is_given_few_shapes_each_in_one_layout(monkeypatch):
-    """The meta device has cuDNN's operators, with their signatures and the layouts of their results."""
-    monkeypatch.setitem(tiles.GRAINS, "meta", 16)
-    with CudnnCalls() as calls:
-        for queries, earlier in [(33, 0), (40, 0), (48, 0), (37, 51), (45, 49), (48, 32)]:
-            query = torch.empty(queries, 6, 8, device="meta", requires_grad=True)
-            both = torch.empty(queries + earlier, 4, 8, device="meta", requires_grad=True)
-            tiles.attend_in_tiles(query, *both.chunk(2, 1), 1.0).sum().backward()
-    # A square of 48 and tiles with sides of 32 or 16, in forward and in backward.
-    assert len(calls.layouts) == 2 * (1 + 4)
-    for _, tensors, _ in calls.layouts:
-        for (_, heads, tokens, size), strides in (each for each in tensors if each[0]):
-            by_token = (heads * tokens * size, size, heads * size, 1)
-            assert strides == ((heads * tokens, tokens, 1, 1) if size == 1 else by_token)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("queries", "keys"),
+    ("queries", "keys", "size", "on_cudnn"),
     [
-        ([300, 1, 129], [300, 1, 129]),
-        ([200], [1500]),
-        ([1], [70]),
-        ([4096], [4096]),
-        ([7, 4500, 300, 5], [7, 4500, 300, 5]),
-        ([4500], [7700]),
+        ([300, 1, 129], [300, 1, 129], 128, True),
+        ([300, 1, 129], [300, 1, 129], 64, True),
+        ([200], [1500], 128, True),
+        ([200], [201], 128, True),
+        ([4096], [4096], 128, True),
+        ([7, 4500, 300, 5], [7, 4500, 300, 5], 128, True),
+        ([4500], [7700], 128, True),
+        ([131] * 64, [131] * 64, 128, True),
+        ([131] * 65, [131] * 65, 128, False),
+        ([1], [70], 128, False),
     ],
-    ids=["short", "short prefix", "one query", "long", "mixed", "long prefix"],
+    ids=lambda value: f"{len(value)}x{max(value)}" if isinstance(value, list) else None,
 )
-def test_a_gpus_kernels_are_as_near_to_fp32_as_the_plain_one(queries, keys):
-    shape = queries, keys, torch.device("cuda")
-    exact, plain = (results(Kernel, *shape, dtype, 128) for dtype in (torch.float32, torch.bfloat16))
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        fused = results(FusedKernel, *shape, torch.bfloat16, 128)
+def test_a_gpus_kernels_are_as_near_to_fp32_as_the_plain_one(monkeypatch, queries, keys, size, on_cudnn):
+    shape, calls, run = (queries, keys, torch.device("cuda", 0)), [], cudnn.run
+    exact, plain = (results(Kernel, *shape, dtype, size) for dtype in (torch.float32, torch.bfloat16))
+
+    def between_nans(tensors, *args):
+        """A read or a write beyond a tensor would show."""
+        guarded = [torch.cat([x, torch.full_like(x, torch.nan)]) for x in tensors]
+        calls.append(run([each[: len(each) // 2] for each in guarded], *args))
+        for tensor, both in zip(tensors, guarded, strict=True):
+            assert both[len(tensor) :].isnan().all()
+            tensor.data.copy_(both[: len(tensor)])
+
+    monkeypatch.setattr(cudnn, "run", between_nans)
+    fused = results(FusedKernel, *shape, torch.bfloat16, size)
     for ours, theirs, expected in zip(fused, plain, exact, strict=True):
-        # Joining tiles rounds once more.
+        # The two calls for a span round once more.
         assert (ours - expected).norm() <= 2 * (theirs - expected).norm()
-    wanted = max(queries) >= attention.LONG_QUERIES and torch.cuda.get_device_capability() >= (9, 0)
-    assert any("cudnn" in event.name for event in profile.events()) == wanted
+    is_there = torch.cuda.get_device_capability()[0] in (9, 10) and find_spec("cudnn") is not None
+    assert bool(calls) == (on_cudnn and is_there)

@@ -2,6 +2,7 @@
 
 import gc
 import math
+from dataclasses import replace
 from itertools import pairwise
 
 import pytest
@@ -11,8 +12,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from odc.models import Fused, Lora, ModelSource, Segments, pack
-from odc.models.fused.memory import Recompute
+from odc.models import Lora, ModelSource, Segments, pack
+from odc.models.fused.memory import Fused, Recompute
 from tests.models.helpers import CPU, samples_of
 from tests.models.test_fused import build, force
 
@@ -112,10 +113,10 @@ def test_a_plan_recomputes_as_little_as_fits_and_attention_last():
 @pytest.mark.parametrize("gigabytes", [3, 7, 9, 14, 40])
 def test_parts_of_any_size_repeat_attention_in_the_same_blocks(gigabytes):
     footprint, sample = footprint_of("qwen2.5-1.5b"), samples_of(40_000)
-    options = Fused(gigabytes * 1e9, microbatch_tokens=20_000)
-    plans = [
-        footprint.plan(pack(sample, CPU, spans=[span], attention=object()), options)
-        for span in (range(1), range(1, 5000), range(5000, 20_000), range(20_000, 40_000))
+    spans = range(1), range(1, 5000), range(5000, 20_000), range(20_000, 40_000)
+    parts = [
+        replace(pack(sample, CPU, spans=[span], attention=object()), largest_part=20_000) for span in spans
     ]
+    plans = [footprint.plan(part, Fused(gigabytes * 1e9)) for part in parts]
     assert len({tuple(level is Recompute.BLOCK for level in plan) for plan in plans}) == 1
     assert plans[0] != plans[-1] or set(plans[0]) == {Recompute.BLOCK}

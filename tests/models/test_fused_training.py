@@ -9,8 +9,10 @@ import torch
 import torch.distributed as dist
 
 from odc.errors import UsageError
-from odc.models import Fused, ModelSource, pack
-from odc.models.fused.memory import Recompute
+from odc.models import ModelSource, Segments, pack
+from odc.models.fused import cudnn
+from odc.models.fused.attention import FusedKernel
+from odc.models.fused.memory import Fused, Recompute
 from odc.training import Config
 from odc.training.inputs import load_inputs
 from odc.training.optim import local_gradients
@@ -47,9 +49,18 @@ def test_a_run_equals_transformers(ranks, tmp_path, device, balance):
 @pytest.mark.gpu
 def test_kernels_load_before_the_first_step():
     model = ModelSource.from_preset("tiny", hidden_size=256).build()
-    model.fuse(Fused(equal_weights=True))
-    load_kernels(model, 5000, torch.bfloat16)
-    torch.cuda.synchronize()
+    arch, device = model.arch, torch.device("cuda", torch.cuda.current_device())
+    load_kernels(model, Fit(torch.bfloat16, 5000, False, Fused(equal_weights=True)), 9000)
+    planned = cudnn._plan.cache_info().misses
+    whole = [[128], [4096], [5000], [200, 3], [500] * 10, [130] + [70] * 63]
+    for queries, keys in [*zip(whole, whole, strict=True), ([200], [201]), ([200], [9000]), ([4500], [9000])]:
+        query, key = (
+            torch.ones(sum(n), heads, arch.head_size, device=device).bfloat16().requires_grad_()
+            for n, heads in ((queries, arch.heads), (keys, arch.key_heads))
+        )
+        segments = Segments.of(queries, device), Segments.of(keys, device)
+        FusedKernel(0, arch.attention_scales[0])(query, key, key, *segments).sum().backward()
+    assert cudnn._plan.cache_info().misses == planned
 
 
 def config_of(tmp_path, lengths, train=None, **sections):
@@ -74,7 +85,7 @@ def test_unequal_parts_of_a_sample_recompute_differently_and_agree(ranks, tmp_pa
     balance = {"type": "split-all", "speeds": [1, 3, 20]}
     values = config_of(tmp_path, [120], {"microbatch_tokens": 100, "device": "cpu"}, balance=balance)
     footprint = load_inputs(Config.from_dict(values)).model.footprint(CPU, torch.float32)
-    budget = footprint.peak([Recompute.BLOCK, Recompute.MLP], 100, 240)
+    budget = footprint.peak([Recompute.BLOCK, Recompute.MLP], 100, 240)  # The largest part has 100 tokens.
     fused = ranks(3).run(gradients_within, values, budget)
     values["train"]["kernels"] = "plain"
     for (actual, _), (expected, _) in zip(fused, ranks(3).run(gradients_within, values, None), strict=True):
@@ -99,11 +110,28 @@ def test_one_80_gb_card_never_repeats_attention_up_to_64k_tokens(monkeypatch, tm
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
     values = config_of(tmp_path, [9], model={"preset": "qwen2.5-1.5b"})
     fit, model = fit_of(values, "cuda")
-    assert fit.microbatch_tokens == 16_384
+    assert fit.microbatch_tokens == fit.packing_tokens == 16_384
     assert 8192 < fit_of(values, "cuda", 60e9)[0].microbatch_tokens < 16_384
     footprint = model.footprint(torch.device("cuda"), fit.dtype)
     most = [max(footprint.plan(pack(samples_of(n), CPU), fit.fused)) for n in (16_384, 65_536)]
     assert most == [Recompute.NOTHING, Recompute.MLP]
+
+
+def test_short_samples_are_not_packed_up_to_the_longest(tmp_path):
+    fit, _ = fit_of(config_of(tmp_path, [9, 1500]))
+    assert (fit.microbatch_tokens, fit.packing_tokens) == (1500, 1024)
+    assert fit_of(config_of(tmp_path, [9, 1500], {"microbatch_tokens": 2000}))[0].packing_tokens is None
+
+
+@pytest.mark.parametrize(
+    ("device", "family", "is_fused"),
+    [("cuda", "gpt", True), ("cuda", "transformers", False), ("cpu", "gpt", False)],
+)
+def test_the_default_is_fused_where_that_gains(monkeypatch, tmp_path, device, family, is_fused):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
+    values = config_of(tmp_path, [9], model={"preset": "tiny", "type": family})
+    del values["train"]["kernels"]
+    assert (fit_of(values, device)[0].fused is not None) == is_fused
 
 
 def test_the_config_decides_the_options(tmp_path):

@@ -17,7 +17,7 @@ from tools.bench_peer import summary, with_rates
 
 
 def settings_for(*cases, side="peer", attentions=("sdpa", "varlen"), profile=None):
-    return Settings(cases, "tiny", 256, 48, 100, 1, None, attentions, True, profile, side)
+    return Settings(cases, "tiny", 256, 48, 100, 1, None, attentions, profile, side)
 
 
 @pytest.mark.slow
@@ -43,10 +43,11 @@ def test_both_sides_do_the_same_work(ranks, tmp_path):
     rows = write_rows(tmp_path / "rows.jsonl", make_rows([(50, 3), 9, (21, 2), (20, 4)]))
     (records,) = ranks(1).run(both_sides, tmp_path, ["accuracy", rows])
     distances = [each["distance"] for each in records if "distance" in each]
-    assert len(distances) == 3
+    assert len(distances) == 5
     assert all(1e-4 < each < 2e-2 for each in distances)
     timed = [each for each in records if "seconds" in each]
-    assert [each["name"].split(",")[0] for each in timed] == ["fused", "sdpa", "varlen"]
+    assert [each["name"].split(",")[0] for each in timed[:3]] == ["fused", "sdpa", "varlen"]
+    assert [each["side"] for each in timed[3:]] == ["tuned peer"]
     # tiny's blocks multiply by 18,432 weights and have 2 layers of 32 queries. Its head has 8,192.
     flops = 6 * (18_432 * 100 + 8192 * 17 + 64 * (50**2 + 9**2 + 21**2 + 20**2))
     for each in timed:
@@ -70,9 +71,13 @@ def short_of_memory(folder):
 
 @pytest.mark.slow
 def test_the_peer_checkpoints_only_as_much_as_it_must(ranks, tmp_path):
-    ((failed, fitted),) = ranks(1).run(short_of_memory, tmp_path)
-    assert (failed["name"], failed["failure"]) == ("varlen, checkpointing off", "out of memory")
-    assert fitted["name"] == "varlen, checkpointing 1 layer in 4"
+    (records,) = ranks(1).run(short_of_memory, tmp_path)
+    assert [(each["side"], each["name"], each.get("failure")) for each in records] == [
+        ("peer", "varlen, checkpointing off", "out of memory"),
+        ("peer", "varlen, checkpointing 1 layer in 1", None),
+        ("tuned peer", "varlen, checkpointing off", "out of memory"),
+        ("tuned peer", "varlen, checkpointing 1 layer in 4", None),
+    ]
 
 
 def test_the_summary_compares_with_the_peers_best():
@@ -89,7 +94,7 @@ def test_the_summary_compares_with_the_peers_best():
 
 def test_a_files_step_keeps_its_long_tail(tmp_path):
     np.savetxt(path := tmp_path / "lengths.txt", [2] * 95 + [900] * 5, "%d")
-    settings = Settings((), "tiny", 162, 48, 200, 1, None, (), True, None)
+    settings = Settings((), "tiny", 162, 48, 200, 1, None, (), None)
     assert settings.lengths(str(path)) == [2] * 19 + [162]
     for case in ("163", "longalign-like", str(tmp_path / "missing.txt")):
         with pytest.raises(UsageError, match=Path(case).name):

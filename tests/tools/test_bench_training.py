@@ -9,7 +9,7 @@ import pytest
 from odc.errors import OdcError, UsageError
 from odc.training.world import World
 from tools.bench import training
-from tools.bench.cases import Case, Settings, Shape
+from tools.bench.cases import Case, Settings, Shape, Variant
 from tools.bench.machine import Machine, Mode, start_ranks
 from tools.bench_training import SIZES, check_gradients
 
@@ -23,7 +23,7 @@ def test_the_command_measures_every_kind_of_case(tmp_path):
     (tmp_path / "trace.txt").write_text("3000\n90000\n20000\n9000\n30000\n")
     cases = [f"{tmp_path}/trace.txt:3", "equal:2x1", "longalign-like:4x1:slow"]
     command = [sys.executable, "-m", "tools.bench_training", "--mode", "cpu", "--ranks", "2", *TINY]
-    command += ["--steps", "2", "--repeats", "2", "--long-run", "3", *(f"--case={case}" for case in cases)]
+    command += ["--steps", "2", "--repeats", "2", *(f"--case={case}" for case in cases)]
     command += ["--output", tmp_path / "out.json", "--pictures", tmp_path]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=240)
     assert done.returncode == 0, done.stderr
@@ -31,7 +31,7 @@ def test_the_command_measures_every_kind_of_case(tmp_path):
 
     record = json.loads((tmp_path / "out.json").read_text())
     trace, equal, slow = record["cases"]
-    assert trace["model_crossover"] == record["crossover"]
+    assert trace["model_crossover"] == trace["variants"][0]["prices"]["crossover"]
     assert trace["token_cap"] == round(65_536 * 0.002)
     assert [each["link"].split()[0] for each in trace["variants"]] == ["collectives", "collectives", "shm"]
     assert [each["predicted_speedup"] for each in equal["variants"]] == pytest.approx([1, 1, 1])
@@ -45,7 +45,7 @@ def test_the_command_measures_every_kind_of_case(tmp_path):
 
 def run_the_variants_of_slices(folder):
     case = Case.parse("longalign-like:3", Mode.slices, ["lb-mini"], steps=1, max_length=65_536)
-    settings = Settings((case,), 2, Shape(2, 16, 8, 16), 0.002, 84, 1, 0, "daemon", folder / "profile.txt")
+    settings = Settings((case,), 2, Shape(2, 16, 8, 16), 0.002, 1, 0, "daemon", folder / "profile.txt")
     return list(training.run(World.form("cpu", 60), settings, folder))
 
 
@@ -71,6 +71,16 @@ def test_gradients_that_differ_fail_the_run(difference):
 def test_a_case_without_a_count_is_refused():
     with pytest.raises(UsageError, match="LENGTHS:SAMPLES"):
         Case.parse("equal", Mode.cpu, ["lb-mini"], steps=1, max_length=100)
+
+
+def test_a_policy_takes_prices():
+    assert Variant.parse("lb-split:exchange=0.1:part_tokens=7").prices == (
+        ("exchange", 0.1),
+        ("part_tokens", 7),
+    )
+    for text, fault in [("lb-split:exchange", "NAME"), ("lb-split:exchang=1", "exchange"), ("lb", "unknown")]:
+        with pytest.raises(UsageError, match=fault):
+            Variant.parse(text)
 
 
 def test_the_mps_daemon_is_quit_when_a_run_fails(tmp_path, monkeypatch):

@@ -1,5 +1,6 @@
 """What the training benchmark runs: a model's shape, cases of lengths, and the variants to compare."""
 
+import json
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -17,6 +18,8 @@ SLOW_RANK = 0
 
 Step = tuple[int, ...]
 """The lengths of a step's samples."""
+Prices = dict[str, Any]
+"""The options of the cost model `flops`."""
 
 
 @dataclass(frozen=True)
@@ -69,6 +72,20 @@ class Variant:
     cost: str = "flops"
     """The trainer's cost model. Predictions always use FLOPs."""
     reduce_once: bool = False
+    prices: tuple[tuple[str, float], ...] = ()
+    """Options of the cost model."""
+
+    @classmethod
+    def parse(cls, text: str) -> "Variant":
+        if not re.fullmatch(r"[^:]+(:\w+=\d+(\.\d+)?)*", text):
+            raise UsageError(
+                f"--policy {text}: expected NAME[:OPTION=NUMBER...], such as lb-split:exchange=0.1."
+            )
+        policy, *options = text.split(":")
+        prices = tuple((key, json.loads(value)) for key, value in (each.split("=") for each in options))
+        POLICIES.create(policy, "--policy")
+        COST_MODELS.create({"type": "flops", **dict(prices)}, "--policy")
+        return cls(f"ODC {text}", policy, prices=prices)
 
     @property
     def lockstep(self) -> bool:
@@ -77,9 +94,9 @@ class Variant:
 
 def variants_for(mode: Mode, policies: list[str], slow: bool) -> tuple[Variant, ...]:
     """The first is the baseline."""
-    odc = [Variant(f"ODC {policy}", policy) for policy in policies]
+    odc = [Variant.parse(policy) for policy in policies]
     if slow:
-        stealing = Variant(f"{odc[0].name}, stealing", policies[0], steal=True)
+        stealing = replace(odc[0], name=f"{odc[0].name}, stealing", steal=True)
         return odc[0], stealing, replace(stealing, name=f"{stealing.name}, fitted costs", cost="fitted")
     if mode is Mode.slices:
         return Variant("lockstep lb-micro", "lb-micro", sharding="lockstep"), *odc
@@ -121,32 +138,23 @@ class Settings:
     ranks: int
     shape: Shape
     scale: float
-    crossover: float
-    """That of the cost model, for the planner and the simulator alike."""
     repeats: int
     seed: int
     accumulate: str
     profile: Path | None
     objective: str = "sft"
-    part_tokens: int | None = None
-
-    @property
-    def cost(self) -> dict[str, Any]:
-        price = {} if self.part_tokens is None else {"part_tokens": self.part_tokens}
-        return {"type": "flops", "crossover": self.crossover} | price
 
     def token_cap(self, case: Case) -> int:
         return self._scaled(case.source.longest)
 
-    def draw(self, case: Case, steps: int) -> list[Step]:
-        """More steps begin with the same ones."""
+    def draw(self, case: Case) -> list[Step]:
         size = self.ranks * case.samples_per_rank
-        lengths = [self._scaled(n) for n in case.source.draw(steps * size, self.seed, shuffle=True)]
+        lengths = [self._scaled(n) for n in case.source.draw(case.steps * size, self.seed, shuffle=True)]
         return [tuple(lengths[start : start + size]) for start in range(0, len(lengths), size)]
 
-    def plan(self, case: Case, variant: Variant, step: Step) -> tuple[Plan, Workload]:
-        """As the trainer plans it."""
-        cost = COST_MODELS.create(self.cost)
+    def plan(self, case: Case, variant: Variant, step: Step, prices: Prices) -> tuple[Plan, Workload]:
+        """As a trainer with these prices plans it."""
+        cost = COST_MODELS.create({"type": "flops", **prices})
         workload = Workload(step, self.ranks, self.token_cap(case), cost, stealing=variant.steal)
         plan = make_plan(POLICIES.create(variant.policy), workload)
         return plan.padded() if variant.lockstep else plan, workload

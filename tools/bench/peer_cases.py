@@ -12,7 +12,8 @@ from odc.errors import UsageError
 
 ACCURACY = "accuracy"
 PEER = "peer"
-# On a GPU, one sample long enough for cuDNN, and several for FlashAttention.
+TUNED = "tuned peer"
+"""It runs in the peer's process."""
 _ACCURACY_SHARES = (0.076, 0.023, 0.011, 0.005)
 
 
@@ -29,7 +30,6 @@ class Settings:
     tokenizer: str | None
     attentions: tuple[str, ...]
     """The peer's back ends to try."""
-    peer_skips_prompts: bool
     profile: Path | None
     side: str = PEER
     """`peer`, or a value of `train.kernels`."""

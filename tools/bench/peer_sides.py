@@ -2,11 +2,13 @@
 
 import gc
 import json
+import math
 import statistics
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import cached_property, partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +23,7 @@ from odc.training import Config
 from odc.training.inputs import load_inputs
 from odc.training.trainer import Trainer
 from odc.training.world import World
-from tools.bench.peer_cases import ACCURACY, PEER, Settings
+from tools.bench.peer_cases import ACCURACY, PEER, TUNED, Settings
 from tools.bench.peer_transformers import CHECKPOINTING, Peer
 
 Record = dict[str, Any]
@@ -53,21 +55,35 @@ class _Bench:
         if self._settings.side != PEER:
             yield facts | self._attempt(self._settings.side, partial(self._time_odc, samples, case))
             return
-        for attention in self._settings.attentions:
-            yield from (facts | each for each in self._time_peer(samples, case, attention))
+        lengths = set(facts["lengths"])
+        # With nothing to pack, varlen is only the slower kernel.
+        is_one_long_length = len(lengths) == 1 and min(lengths) >= self._settings.max_length // 8
+        seconds = dict.fromkeys(self._settings.attentions[: 1 if is_one_long_length else None], math.inf)
+        for attention in seconds:
+            for record in self._time_peer(samples, case, attention, tuned=False):
+                seconds[attention] = min(record.get("seconds", [math.inf]))
+                yield facts | record
+        for record in self._time_peer(samples, case, min(seconds, key=seconds.__getitem__), tuned=True):
+            yield facts | record | {"side": TUNED}
 
     def accuracy(self) -> Iterator[Record]:
         """Against ODC's plain path in fp32, which the tests hold to transformers."""
         samples, side = self._settings.samples(ACCURACY, self._arch.vocab_size), self._settings.side
         exact = self._odc_gradients(samples, kernels="plain", dtype="fp32")
 
-        def compare(name: str) -> Record:
-            ours = self._peer_gradients(samples, name) if side == PEER else self._odc_gradients(samples)
+        def compare(name: str, tuned: bool) -> Record:
+            ours = (
+                self._peer_gradients(samples, name, tuned) if side == PEER else self._odc_gradients(samples)
+            )
             error = sum(float((ours[key] - exact[key]).square().sum()) for key in exact)
             return {"distance": (error / sum(float(each.square().sum()) for each in exact.values())) ** 0.5}
 
-        for name in self._settings.attentions if side == PEER else [side]:
-            yield {"case": ACCURACY, "side": side} | self._attempt(name, partial(compare, name))
+        for each, name in (
+            product((PEER, TUNED), self._settings.attentions) if side == PEER else [(side, side)]
+        ):
+            yield {"case": ACCURACY, "side": each} | self._attempt(
+                name, partial(compare, name, each == TUNED)
+            )
 
     def _work(self, samples: list[Sample]) -> Record:
         """FLOPs count neither recomputation nor the head's rows for untrained tokens."""
@@ -85,19 +101,17 @@ class _Bench:
                 lambda: next(steps).metrics["train/loss"], started, f"{case}: {self._settings.side}"
             )
 
-    def _time_peer(self, samples: list[Sample], case: str, attention: str) -> Iterator[Record]:
+    def _time_peer(self, samples: list[Sample], case: str, attention: str, tuned: bool) -> Iterator[Record]:
         """Down to the first configuration that fits, since those after it only recompute more."""
-        self._release()
-        started = time.perf_counter()
-        peer = self._peer(attention)
-        microbatches, building = peer.collate(samples), time.perf_counter() - started
-        for every in CHECKPOINTING:
+        peer, loading = self._peer
+        for every in CHECKPOINTING[tuned]:
             name = f"{attention}, checkpointing {f'1 layer in {every}' if every else 'off'}"
-            peer.checkpoint(every)
-            step = partial(peer.step, microbatches, _CLIP_NORM)
-            record = self._attempt(
-                name, partial(self._time, step, time.perf_counter() - building, f"{case}: {name}")
+            peer.configure(attention, tuned, every)
+            step, title = (
+                partial(peer.step, peer.collate(samples), _CLIP_NORM),
+                f"{case}: {'tuned ' * tuned}{name}",
             )
+            record = self._attempt(name, partial(self._time, step, time.perf_counter() - loading, title))
             yield record
             if "failure" not in record:
                 return
@@ -122,14 +136,17 @@ class _Bench:
             gradients = {name: each.grad.to_local() for name, each in parameters}
             return trainer.model.stored_tensors(gradients, torch.float32)
 
-    def _peer_gradients(self, samples: list[Sample], attention: str) -> Gradients:
-        peer = self._peer(attention)
-        peer.checkpoint(1)
+    def _peer_gradients(self, samples: list[Sample], attention: str, tuned: bool) -> Gradients:
+        peer, _ = self._peer
+        peer.configure(attention, tuned, 1)
         peer.step(peer.collate(samples), None)
         return peer.gradients()
 
-    def _peer(self, attention: str) -> Peer:
-        return Peer(self._folder / "model", self._world.device, attention, self._settings.peer_skips_prompts)
+    @cached_property
+    def _peer(self) -> tuple[Peer, float]:
+        """With the seconds that it took to load."""
+        started = time.perf_counter()
+        return Peer(self._folder / "model", self._world.device), time.perf_counter() - started
 
     @contextmanager
     def _trainer(self, samples: list[Sample], **train: Any) -> Iterator[Trainer]:

@@ -19,11 +19,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from odc.data import IGNORE, Sample
 from odc.data.dataset import count_targets
 from odc.models import Kernel, Segments
-from odc.models.fused.attention import attend_together
 from odc.models.packing import send
 
-CHECKPOINTING = (0, 4, 3, 2, 1)
-"""Every how many layers one is checkpointed, fastest first. 0 is none."""
+CHECKPOINTING = {False: (0, 1), True: (0, 4, 3, 2, 1)}
+"""As it comes and tuned, every how many layers one is checkpointed, fastest first. 0 is none."""
 
 _LEAST_MICROBATCH_TOKENS = {"cuda": 16_384, "cpu": 64}
 _PAD_TO = {"cuda": 1024, "cpu": 16}  # cuDNN builds a plan for each length.
@@ -32,9 +31,7 @@ _BACKENDS = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.
 
 
 class Peer:
-    """`varlen` packs samples with no padding. `sdpa` batches those of about equal length, for cuDNN."""
-
-    def __init__(self, folder: Path, device: torch.device, attention: str, skips_prompts: bool) -> None:
+    def __init__(self, folder: Path, device: torch.device) -> None:
         import transformers
 
         if device.type == "cuda":
@@ -43,10 +40,8 @@ class Peer:
             apply_liger_kernel_to_qwen2()
         transformers.logging.disable_progress_bar()
         transformers.AttentionInterface.register("varlen", _varlen)
-        self._device, self._attention, self._skips_prompts = device, attention, skips_prompts
-        self._model = transformers.AutoModelForCausalLM.from_pretrained(
-            folder, dtype=torch.bfloat16, attn_implementation=attention
-        )
+        self._device, self._attention, self._tuned = device, "sdpa", False
+        self._model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
         self._model.to(device).train()
         self._weights = dict(self._model.named_parameters())
         self._masters = [nn.Parameter(weight.detach().float()) for weight in self._weights.values()]
@@ -57,7 +52,13 @@ class Peer:
         self._optimizer = torch.optim.AdamW(self._masters, lr=0.0, weight_decay=0.0, fused=True)
         self._optimizer.step()  # With its state in place, a configuration that does not fit fails at once.
 
-    def checkpoint(self, every: int) -> None:
+    def configure(self, attention: str, tuned: bool, every: int) -> None:
+        """`varlen` packs samples with no padding. `sdpa` batches those of about equal length, for cuDNN.
+
+        If `tuned`, the head takes larger chunks and leaves out untrained tokens.
+        """
+        self._attention, self._tuned = attention, tuned
+        self._model.set_attn_implementation(attention)
         self._model.zero_grad()
         self._model.gradient_checkpointing_disable()
         if every:
@@ -121,10 +122,10 @@ class Peer:
     def _inputs(self, ids: np.ndarray, successors: np.ndarray) -> dict[str, Any]:
         inputs: dict[str, Any] = {"input_ids": send(ids, self._device)}
         columns = np.flatnonzero((successors != IGNORE).any(0))
-        if self._skips_prompts and 0 < len(columns) < 0.9 * ids.shape[1]:
+        if self._tuned and 0 < len(columns) < 0.9 * ids.shape[1]:
             inputs["logits_to_keep"], successors = send(columns, self._device), successors[:, columns]
         inputs["labels"] = inputs["shift_labels"] = send(np.ascontiguousarray(successors), self._device)
-        if self._device.type == "cuda":
+        if self._tuned and self._device.type == "cuda":
             config = self._model.config
             inputs["chunk_mem_const"] = max(
                 1, _LOGIT_ROWS * config.vocab_size // (successors.size * config.hidden_size)
@@ -155,4 +156,4 @@ def _varlen(
 ) -> tuple[torch.Tensor, None]:
     """FlashAttention 2 as PyTorch ships it, which stands in for the flash-attn package."""
     query, key, value = (each.squeeze(0).transpose(0, 1) for each in tensors[:3])
-    return attend_together(Kernel(0, scaling), query, key, value, segments, segments).unsqueeze(0), None
+    return Kernel(0, scaling)(query, key, value, segments, segments).unsqueeze(0), None

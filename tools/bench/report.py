@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.table import Table
 
 from odc.balance import Span, Timeline, draw_timelines, lower_bound, predict
-from tools.bench.cases import SLOW_RANK, Case, Settings, Step, Variant
+from tools.bench.cases import Case, Prices, Settings, Step, Variant
 
 Record = dict[str, Any]
 
@@ -32,17 +32,12 @@ def new_table(*columns: str) -> Table:
     return table
 
 
-def long_run_speedups(settings: Settings, case: Case, count: int) -> list[float]:
-    """Each variant's predicted speed-up over `count` steps, of which the measured ones are the first."""
-    speeds = [0.5 if case.slow and rank == SLOW_RANK else 1.0 for rank in range(settings.ranks)]
-    steps = settings.draw(case, count)
-    times = [_duration(_simulate(settings, case, variant, steps, speeds)) for variant in case.variants]
-    return [times[0] / time for time in times]
+def summarize(settings: Settings, case: Case, measured: Record) -> Record:
+    """`measured`, with all that follows from it. Ratios are of total time, and pair repeat with repeat.
 
-
-def summarize(settings: Settings, case: Case, measured: Record, long_run: list[float]) -> Record:
-    """`measured`, with all that follows from it. Ratios are of total time, and pair repeat with repeat."""
-    steps, results = settings.draw(case, case.steps), measured["variants"]
+    The prediction takes the trainer's own prices, and the ideal the simulator's defaults.
+    """
+    steps, results = settings.draw(case), measured["variants"]
     summary = {
         "name": case.name,
         "source": "equal lengths" if case.source.name == "equal" else case.source.describe(),
@@ -54,11 +49,15 @@ def summarize(settings: Settings, case: Case, measured: Record, long_run: list[f
     }
     speeds, best = None, None
     if case.slow:
-        speeds = _speeds(settings, case, steps, results[0])
-        best = sum(lower_bound(settings.plan(case, case.variants[0], s)[1].costs, speeds) for s in steps)
+        speeds = _speeds(settings, case, results[0])
+        workloads = (settings.plan(case, case.variants[0], step, results[0]["prices"])[1] for step in steps)
+        best = sum(lower_bound(workload.packed_costs, speeds) for workload in workloads)
         summary |= {"speeds": [speed / max(speeds) for speed in speeds], "best_seconds": best}
-    simulated = [_simulate(settings, case, variant, steps, speeds) for variant in case.variants]
-    for variant, result, predicted, usual in zip(case.variants, results, simulated, long_run, strict=True):
+    pairs = list(zip(case.variants, results, strict=True))
+    simulated = [_simulate(settings, case, variant, result["prices"], speeds) for variant, result in pairs]
+    defaults = {"crossover": results[0]["prices"]["crossover"]}
+    ideals = [_duration(_simulate(settings, case, variant, defaults, speeds)) for variant in case.variants]
+    for (variant, result), predicted, ideal in zip(pairs, simulated, ideals, strict=True):
         seconds = [repeat["seconds"] for repeat in result["repeats"]]
         speedup = spread(r["seconds"] / ours for r, ours in zip(results[0]["repeats"], seconds, strict=True))
         expected = _duration(simulated[0]) / _duration(predicted)
@@ -68,7 +67,7 @@ def summarize(settings: Settings, case: Case, measured: Record, long_run: list[f
             "seconds": spread(seconds),
             "speedup": speedup,
             "predicted_speedup": expected,
-            "long_run_speedup": usual,
+            "ideal_speedup": ideals[0] / ideal,
             "share_of_predicted": speedup["median"] / expected,
             "idle": _idle(timelines),
             "predicted_idle": _idle(predicted),
@@ -88,7 +87,7 @@ def show(console: Console, summary: Record) -> None:
         f"microbatches of up to {summary['token_cap']:,} tokens, {summary['dtype']}"
     )
     table = new_table(
-        *("Variant", "Seconds", "Speed-up", "Predicted (long run)", "Of predicted"),
+        *("Variant", "Seconds", "Speed-up", "Predicted (ideal)", "Of predicted"),
         *("Idle (predicted)", "Outside microbatches", "Gradient difference"),
     )
     for each in summary["variants"]:
@@ -96,7 +95,7 @@ def show(console: Console, summary: Record) -> None:
             each["name"],
             show_spread(each["seconds"], ".2f"),
             show_spread(each["speedup"], ".3f"),
-            f"{each['predicted_speedup']:.3f} ({each['long_run_speedup']:.3f})",
+            f"{each['predicted_speedup']:.3f} ({each['ideal_speedup']:.3f})",
             f"{each['share_of_predicted']:.1%}",
             f"{each['idle']:.1%} ({each['predicted_idle']:.1%})",
             f"{each['outside_microbatches']:.1%}",
@@ -125,9 +124,9 @@ def draw(summary: Record, folder: Path) -> None:
 
 
 def _simulate(
-    settings: Settings, case: Case, variant: Variant, steps: list[Step], speeds: Sequence[float] | None
+    settings: Settings, case: Case, variant: Variant, prices: Prices, speeds: Sequence[float] | None
 ) -> list[Timeline]:
-    plans = (settings.plan(case, variant, step) for step in steps)
+    plans = (settings.plan(case, variant, step, prices) for step in settings.draw(case))
     return [predict(*planned, collective=variant.lockstep, true_speeds=speeds) for planned in plans]
 
 
@@ -137,9 +136,9 @@ def _timelines(result: Record, ranks: int) -> list[Timeline]:
     return [Timeline(ranks, tuple(Span(*span) for span in spans)) for spans in steps]
 
 
-def _speeds(settings: Settings, case: Case, steps: list[Step], result: Record) -> list[float]:
+def _speeds(settings: Settings, case: Case, result: Record) -> list[float]:
     """The cost that each rank gets through in a second of work, in the first variant, which steals none."""
-    planned = _simulate(settings, case, case.variants[0], steps, None)
+    planned = _simulate(settings, case, case.variants[0], result["prices"], None)
     costs = settings.repeats * np.sum([timeline.busy for timeline in planned], axis=0)
     seconds = np.sum([timeline.busy for timeline in _timelines(result, settings.ranks)], axis=0)
     return (costs / seconds).tolist()
@@ -150,7 +149,7 @@ def _measured_crossover(settings: Settings, case: Case, steps: list[Step], resul
     sums = [
         (sum(step[sample] for sample in microbatch), sum(step[sample] ** 2 for sample in microbatch))
         for step in steps
-        for rank in settings.plan(case, case.variants[-1], step)[0].ranks
+        for rank in settings.plan(case, case.variants[-1], step, result["prices"])[0].ranks
         for microbatch in filter(None, rank)
     ]
     times = [span.end - span.start for each in _timelines(result, settings.ranks) for span in each.spans]

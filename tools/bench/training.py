@@ -13,7 +13,9 @@ import numpy as np
 import torch
 from torch import nn
 
+from odc.balance.cost import Flops
 from odc.data import Batches
+from odc.registry import option_fields
 from odc.training import Config
 from odc.training.inputs import load_inputs
 from odc.training.optim import local_gradients, squared_norm
@@ -55,7 +57,7 @@ def run(world: World, settings: Settings, folder: Path) -> Iterator[dict[str, An
 
 def _steps_in_file(settings: Settings, case: Case) -> list[Step]:
     """The measured steps, then one that gives every rank the largest microbatch there can be."""
-    return [*settings.draw(case, case.steps), (settings.token_cap(case),) * settings.ranks]
+    return [*settings.draw(case), (settings.token_cap(case),) * settings.ranks]
 
 
 def _write_rows(settings: Settings, case: Case, file: Path) -> None:
@@ -77,7 +79,7 @@ def _config(world: World, settings: Settings, case: Case, variant: Variant, file
             "optim": {"lr": 0.0},
             "balance": {
                 "type": variant.policy,
-                "cost": settings.cost | {"type": variant.cost},
+                "cost": {"type": variant.cost, **dict(variant.prices)},
                 "steal": variant.steal,
             },
             "sharding": variant.sharding,
@@ -102,8 +104,9 @@ def _run_case(world: World, settings: Settings, case: Case, file: Path) -> Itera
             config = _config(world, settings, case, variant, file)
             inputs = dataclasses.replace(load_inputs(config), batches=Replay(steps, order), steps=len(order))
             trainer = stack.enter_context(Trainer(config, inputs, world))
+            prices = {field.name: getattr(trainer.cost, field.name) for field in option_fields(Flops)}
             if variant.reduce_once:
-                counts = [len(settings.plan(case, variant, step)[0].ranks[0]) for step in steps]
+                counts = [len(settings.plan(case, variant, step, prices)[0].ranks[0]) for step in steps]
                 _reduce_once_a_step(trainer.model, [counts[number] for number in order])
             runs.append(trainer.steps())
             next(runs[-1])
@@ -114,7 +117,9 @@ def _run_case(world: World, settings: Settings, case: Case, file: Path) -> Itera
             gradients = local_gradients(trainer.model)
             reference = reference or [gradient.clone() for gradient in gradients]
             difference = _relative_difference(world, gradients, reference)
-            results.append({"link": trainer.link, "gradient_difference": difference, "repeats": []})
+            results.append(
+                {"link": trainer.link, "prices": prices, "gradient_difference": difference, "repeats": []}
+            )
 
         turns = list(zip(runs, results, strict=True))
         for repeat in range(settings.repeats):

@@ -72,25 +72,12 @@ class Adder:
 
     def __call__(self, target: int, values: torch.Tensor, scale: float) -> None:
         """Add `scale * values` to the fp32 numbers at the address `target`, on the current stream."""
-        dtype, source = values.dtype, values.data_ptr()
-        if dtype not in _DTYPES:
-            raise UsageError(f"Cannot accumulate {dtype} on a GPU: use fp32, bf16 or fp16.")
-        if count := values.numel():
-            aligned = target % 16 == 0 and source % 16 == 0
-            # Through the compiled kernel: looking it up by its arguments takes longer than launching it.
-            launch = self._variants[dtype, aligned][-(-count // _BLOCK), 1, 1]
-            launch(
-                target, source, count, float(scale), _DTYPES[dtype], aligned, _BLOCK, stream=current_stream()
-            )
+        aligned = target % 16 == 0 and values.data_ptr() % 16 == 0
+        _launch(self._variants.get((values.dtype, aligned)), target, values, scale, aligned)
 
     def add_integers(self, target: int, values: torch.Tensor, scale: float) -> None:
         """The same for int64 numbers. The first call builds the kernels, even if it has no values."""
-        dtype, count = values.dtype, values.numel()
-        if (variant := self._integer_variants.get(dtype)) is None:
-            raise UsageError(f"Cannot accumulate {dtype} on a GPU: use fp32, bf16 or fp16.")
-        if count:
-            arguments = target, values.data_ptr(), count, float(scale), _INTEGER_SOURCES[dtype], _BLOCK
-            variant[-(-count // _BLOCK), 1, 1](*arguments, stream=current_stream())
+        _launch(self._integer_variants.get(values.dtype), target, values, scale)
 
     @cached_property
     def _integer_variants(self) -> dict[torch.dtype, Any]:
@@ -98,3 +85,12 @@ class Adder:
             dtype: _add_integers[(1,)](self._nowhere, self._nowhere, 0, 1.0, element, _BLOCK, num_warps=8)
             for dtype, element in _INTEGER_SOURCES.items()
         }
+
+
+def _launch(compiled: Any, target: int, values: torch.Tensor, scale: float, *options: bool) -> None:
+    """Takes the compiled kernel, since looking it up by its arguments takes longer than launching it."""
+    if compiled is None:
+        raise UsageError(f"Cannot accumulate {values.dtype} on a GPU: use fp32, bf16 or fp16.")
+    if count := values.numel():
+        arguments = target, values.data_ptr(), count, float(scale), _INTEGER_SOURCES[values.dtype], *options
+        compiled[-(-count // _BLOCK), 1, 1](*arguments, _BLOCK, stream=current_stream())

@@ -26,8 +26,6 @@ class Fused:
 
     activation_bytes: float = math.inf
     """What a microbatch may take. One that would take more recomputes as little as brings it within this."""
-    microbatch_tokens: int | None = None
-    """The most tokens that a rank holds of a split sample."""
     equal_weights: bool = False
     """A promise that the loss weighs all of a microbatch's targets equally, so logits are computed once."""
 
@@ -57,11 +55,11 @@ class Footprint:
         """For each block. The first ones recompute most, since by then the others have freed their memory."""
         tokens, levels = len(batch.input_ids), [Recompute.NOTHING] * self.arch.layers
         if batch.attention is None:
-            return self._raised(levels, tokens, 0, len(batch.lengths) > 1, options.activation_bytes)
+            joined = len(batch.lengths) > 1 and not self._has_flash
+            return self._raised(levels, tokens, 0, joined, options.activation_bytes)
         # See [Note: members meet at every layer]. Only BLOCK repeats a call, so which blocks take it is
-        # decided for the largest part that there could be, from what every member knows.
-        keys = _SPANS_IN_A_PART * batch.longest_sample
-        largest = min(batch.longest_sample, options.microbatch_tokens or batch.longest_sample)
+        # decided for the largest part, from what every member knows.
+        keys, largest = _SPANS_IN_A_PART * batch.longest_sample, batch.largest_part or batch.longest_sample
         agreed = self._raised(levels, largest, keys, True, options.activation_bytes)
         levels = [level if level is Recompute.BLOCK else Recompute.NOTHING for level in agreed]
         return self._raised(levels, tokens, keys, True, options.activation_bytes, Recompute.MLP)
@@ -85,13 +83,18 @@ class Footprint:
 
     def tokens_within(self, budget: float) -> int:
         """The largest microbatch that needs no recomputation."""
-        return int(budget // self.peak([Recompute.NOTHING] * self.arch.layers, 1))
+        return int(budget // self.peak([Recompute.NOTHING] * self.arch.layers, 1, 0, not self._has_flash))
 
     @property
     def head(self) -> int:
         """A chunk of logits, and the copies of the embedding's weight and gradient that exist meanwhile."""
         size = self.dtype.itemsize
         return self.arch.vocab_size * (CHUNK_ROWS * size + self.arch.width * (2 * _FP32 + 3 * size))
+
+    @property
+    def _has_flash(self) -> bool:
+        """Without it, samples run one at a time, with each key head repeated for its group."""
+        return flash_can_run(self.device, self.dtype, self.arch.head_size)
 
     def _raised(
         self,
@@ -121,7 +124,5 @@ class Footprint:
         if level is Recompute.NOTHING:
             is_unfused_gate = arch.gated and arch.activation is not F.silu
             numbers += 2 * arch.width + (2 if is_unfused_gate else 1) * arch.mlp_width
-        # A GPU without FlashAttention repeats each key head for its group.
-        is_grouped = self.device.type == "cpu" or flash_can_run(self.device, self.dtype, arch.head_size)
-        keys_and_values = (keys or tokens) * 2 * (key if is_grouped else query)
+        keys_and_values = (keys or tokens) * 2 * (key if self._has_flash else query)
         return (tokens * numbers + keys_and_values) * size + tokens * arch.heads * _FP32

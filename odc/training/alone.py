@@ -1,0 +1,38 @@
+"""Spares a run on one rank the casts and copies that FSDP2 makes for each microbatch."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from odc.models import LanguageModel
+
+
+def bypass_buffers(model: LanguageModel) -> None:
+    """From now on weights are cast once a step, and gradients go straight into their fp32 sums.
+
+    `Engine.step` drops the cast weights on entry and on exit, so none outlives an update.
+    """
+    masters = list(model.parameters())
+    units: list[Any] = [model, *model.units()]
+    for unit in units:
+        unit.set_reshard_after_forward(False, recurse=False)
+        unit.set_reshard_after_backward(False, recurse=False)
+        unit.unshard()
+    for master, weight in zip(masters, model.parameters(), strict=True):
+        if master.requires_grad:
+            weight.register_post_accumulate_grad_hook(partial(_move_gradient, master))
+    for unit in units:
+        unit.reshard()
+
+
+@torch.no_grad()
+def _move_gradient(master: Any, weight: torch.Tensor) -> None:
+    gradient, weight.grad = weight.grad, None
+    if gradient is None:
+        return
+    if master.grad is None:
+        master.grad = DTensor.from_local(gradient.to(master.dtype), master.device_mesh, master.placements)
+    else:
+        master.grad.to_local().add_(gradient)
