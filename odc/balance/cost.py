@@ -12,8 +12,13 @@ from odc.registry import Registry
 
 DEFAULT_CROSSOVER = 42_000.0
 """That of a 1.5B model. It stands in until a model or the user gives another."""
+# docs/balancing.md says where these three come from.
 GPU_ATTENTION_RATE = 0.72
 """Attention's FLOPs a second on a GPU, as a share of the rest's. It lowers a model's crossover."""
+_GPU_OVERHEAD_TOKENS = 1280
+"""A microbatch copies every weight and gradient a few times, whatever its size."""
+_QUEUEING_S = 0.018
+"""What a host takes to queue one layer of a part, forward and backward, beyond that overhead."""
 
 
 class Measurement(NamedTuple):
@@ -76,6 +81,13 @@ class CostModel(ABC):
 
 
 COST_MODELS: Registry[CostModel] = Registry("cost model", CostModel)
+
+
+def on_gpus(cost: CostModel, crossover: float, layers: int, seconds_per_token: float) -> CostModel:
+    """`cost`, with what the user left open filled in. `crossover` is by the model's FLOPs."""
+    least = round(_QUEUEING_S * layers / seconds_per_token)
+    cost = cost.for_model(crossover * GPU_ATTENTION_RATE)
+    return cost.for_device(overhead_tokens=_GPU_OVERHEAD_TOKENS, least_part_tokens=least)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,7 +10,7 @@ from odc.balance.partition import PARTITIONERS, Partitioner
 from odc.balance.plan import POLICIES, Plan, Policy, Workload
 from odc.balance.refine import refine
 
-DEFAULT_POLICY = "lb-mini"
+DEFAULT_POLICY = "lb-split"
 """What `auto` stands for under ODC, in training and in the commands that plan."""
 
 # Under stealing, samples share a microbatch only up to this part of their rank's work. Finer microbatches

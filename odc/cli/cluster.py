@@ -12,7 +12,7 @@ import typer
 from odc.errors import UsageError, suggest
 
 if TYPE_CHECKING:
-    from odc.balance import Policy, Workload
+    from odc.balance import CostModel, Policy, Workload
     from odc.balance.links import Cluster, Estimate, Link, ModelSize, Work
 
 GIB = 2**30
@@ -53,7 +53,6 @@ class Deployment:
     @classmethod
     def of(cls, name: str | None, ranks: int, tokens: int, **options: Any) -> "Deployment | None":
         """`options` are those of the command, None where not given. `tokens` is a microbatch's cap."""
-        from odc.balance.cost import GPU_ATTENTION_RATE
         from odc.balance.links import Cluster
 
         given = {key: value for key, value in options.items() if value is not None}
@@ -76,8 +75,13 @@ class Deployment:
         cluster = Cluster(ranks, per_host, inside, between, memory, overlap)
         model = _build(name)
         seconds = model.flops.per_token / (given.get("tflops", 400) * 1e12)
-        crossover = model.flops.crossover * GPU_ATTENTION_RATE
-        return cls(name, size_of(model, _BF16, tokens), crossover, seconds, cluster)
+        return cls(name, size_of(model, _BF16, tokens), model.flops.crossover, seconds, cluster)
+
+    def priced(self, cost: "CostModel") -> "CostModel":
+        """As the trainer would price it there."""
+        from odc.balance.cost import on_gpus
+
+        return on_gpus(cost, self.crossover, self.size.layers, self.seconds_per_token)
 
     def advise(self, steps: Sequence["Workload"], policy: "Policy", speeds: Sequence[float]) -> "Advice":
         """Stock FSDP2 runs lb-micro, and ODC runs `policy`."""

@@ -183,7 +183,7 @@ def simulate(
         ranks=ranks,
         batch=global_batch_size or (samples_per_rank or 4) * ranks,
         cap=cap,
-        cost=cost_model.for_model(deployment.crossover) if deployment else cost_model,
+        cost=deployment.priced(cost_model) if deployment else cost_model,
         policies=policies,
         speeds=shared.parse_speeds(speeds, "--speeds", ranks),
         true_speeds=shared.parse_speeds(true_speeds, "--true-speeds", ranks),

@@ -97,8 +97,16 @@ class Feed(ABC):
 class Objective(ABC):
     splits_samples: ClassVar[bool] = False
     """Whether an item is one sample and each term a sum over its tokens, so that ranks can share it."""
+    weighs_tokens_equally: ClassVar[bool] = False
+    """Whether the loss gives every trained token the same weight, which spares the fused head a pass."""
     incidental: ClassVar[tuple[str, ...]] = ()
     """The options that do not change what is trained, and so may change when a run resumes."""
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        """A subclass may change the loss, so it makes these promises itself or not at all."""
+        super().__init_subclass__(**options)
+        for promise in ("splits_samples", "weighs_tokens_equally"):
+            setattr(cls, promise, vars(cls).get(promise, False))
 
     @property
     def needs_reference(self) -> bool:

@@ -16,6 +16,7 @@ class Sft(Objective):
     """Cross-entropy, summed over the step's trained tokens and divided by their count over all ranks."""
 
     splits_samples = True
+    weighs_tokens_equally = True
 
     def feed(self, task: Task, services: Services) -> Feed:
         return SftFeed(task)

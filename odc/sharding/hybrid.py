@@ -40,6 +40,9 @@ class Hybrid(Sharding):
         size = self.group_size or ranks_per_host
         return (published + gradients) / size - published / ranks if size < ranks else 0.0
 
+    def stays_in_hosts(self, ranks: int, ranks_per_host: int) -> bool:
+        return (self.group_size or ranks_per_host) <= ranks_per_host
+
     def open(self, connection: Connection, accumulator: Accumulator, units: Sequence[UnitSize]) -> Store:
         groups = form_groups(connection.hosts, self.group_size)
         if len(groups) == 1:  # The same thing, without a second copy of the gradient.

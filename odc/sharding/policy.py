@@ -67,6 +67,10 @@ class Sharding(ABC):
         """What a rank holds beyond its own shards, given the whole model's published and gradient bytes."""
         return 0.0
 
+    def stays_in_hosts(self, ranks: int, ranks_per_host: int) -> bool:
+        """Whether a microbatch's weights and gradients keep off the network."""
+        return ranks == ranks_per_host
+
     @abstractmethod
     def open(self, connection: Connection, accumulator: Accumulator, units: Sequence[UnitSize]) -> Store:
         """Collective. Allocates all that steps will need, since a rank with no work reaches no lazy path."""

@@ -53,7 +53,8 @@ class SplitExchange(KeyExchange):
         self, connection: Connection, accumulator: Accumulator, tokens: int, width: int, dtype: torch.dtype
     ) -> None:
         super().__init__(connection, tokens, width, dtype)
-        self.sums = accumulator.open(connection, tokens * width, tokens * width // _USUAL_PIECES)
+        pieces = max(_USUAL_PIECES, connection.group.size)
+        self.sums = accumulator.open(connection, tokens * width, tokens * width // pieces)
 
     def attention(self, spans: Mapping[int, Sequence[Span]]) -> "SplitAttention":
         return _SummingAttention(self, spans)

@@ -120,6 +120,8 @@ class Config:
     launch: LaunchOptions
     plugins: tuple[str, ...]
     output: str | None
+    policy_is_auto: bool = False
+    """Whether `policy` stands for `auto`, which leaves samples whole where splitting them may not pay."""
 
     @property
     def is_demo(self) -> bool:
@@ -154,7 +156,7 @@ class Config:
                 "cannot repeat as train.deterministic=true needs. Use flops, with balance.speeds or "
                 "balance.steal for ranks of unequal speed."
             )
-        if policy.get("type", "auto") == "auto":
+        if is_auto := policy.get("type", "auto") == "auto":
             policy["type"] = DEFAULT_LOCKSTEP_POLICY if lockstep else DEFAULT_POLICY
         planner = POLICIES.create(policy, "balance", siblings=BalanceOptions)
         if lockstep and (balance.steal or planner.splits):
@@ -178,18 +180,20 @@ class Config:
             launch=validate(LaunchOptions, sections["launch"], "launch"),
             plugins=plugins,
             output=_output(values.get("output")),
+            policy_is_auto=is_auto,
         )
 
     def to_dict(self) -> dict[str, Any]:
         """The inverse of `from_dict`, with every default written out."""
         plain = dataclasses.asdict
+        policy = POLICIES.describe(self.policy) | ({"type": "auto"} if self.policy_is_auto else {})
         return {
             "model": plain(self.model),
             "data": plain(self.data),
             "objective": OBJECTIVES.describe(self.objective),
             "train": plain(self.train),
             "optim": describe_optimizer(self.optimizer) | plain(self.schedule),
-            "balance": POLICIES.describe(self.policy) | plain(self.balance),
+            "balance": policy | plain(self.balance),
             "sharding": SHARDINGS.describe(self.sharding),
             "comm": plain(self.comm),
             "checkpoint": plain(self.checkpoint),

@@ -19,7 +19,7 @@ from odc.training.attempts import Attempt
 from odc.training.config import Config
 from odc.training.config_file import read_arguments, to_yaml
 from odc.training.failures import Failures
-from odc.training.inputs import load_inputs
+from odc.training.inputs import check_longest, load_inputs
 from odc.training.output import Job, check_output
 from odc.training.rendezvous import find_launcher, join
 from odc.training.run import run_job
@@ -37,24 +37,27 @@ def launch(arguments: Sequence[str], dry_run: bool = False) -> int:
     if (launcher := find_launcher(os.environ)) is not None:
         return _be_a_rank(launcher, arguments, dry_run)
     config = Config.from_dict(read_arguments(arguments))
-    _check(config, show=dry_run)
-    return 0 if dry_run else _start_ranks(config)
+    on_gpu = resolve_device(config.train.device) == "cuda"
+    ranks = config.launch.ranks or (torch.cuda.device_count() if on_gpu else _CPU_RANKS)
+    _check(config, ranks, show=dry_run)
+    return 0 if dry_run else _start_ranks(config, ranks)
 
 
-def _check(config: Config, show: bool) -> None:
+def _check(config: Config, ranks: int, show: bool) -> None:
     resolve_device(config.train.device)
     check_output(config, Job())
-    load_inputs(config)
+    inputs = load_inputs(config)
+    if config.train.microbatch_tokens != "auto":
+        check_longest(inputs, config.train.microbatch_tokens, sharers=ranks)
     if show:
         print(to_yaml(config.to_dict()), end="")
 
 
-def _start_ranks(config: Config) -> int:
+def _start_ranks(config: Config, ranks: int) -> int:
     from odc.training.agent import run_ranks
 
-    on_gpu = resolve_device(config.train.device) == "cuda"
     os.environ[_PARENT] = str(os.getpid())
-    return run_ranks(config, config.launch.ranks or (torch.cuda.device_count() if on_gpu else _CPU_RANKS))
+    return run_ranks(config, ranks)
 
 
 def _be_a_rank(launcher: str, arguments: Sequence[str], dry_run: bool) -> int:
@@ -78,7 +81,7 @@ def _be_a_rank(launcher: str, arguments: Sequence[str], dry_run: bool) -> int:
                     "--max-restarts, or requeue the job with checkpoint.resume=true."
                 )
             if dry_run:
-                _check(config, show=group.rank == 0)
+                _check(config, group.size, show=group.rank == 0)
         if not dry_run:
             watched = dataclasses.replace(group, timeout_s=config.comm.timeout_s)
             with closing(Watchdog(watched, lambda reason: failures.fail(CommError(reason)))) as watchdog:

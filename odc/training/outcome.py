@@ -8,8 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from odc.balance import Measurement, Span, Timeline
-from odc.errors import UsageError
-from odc.training.planner import Planned
+from odc.training.planner import Planned, check_agreement
 
 
 class Ran(NamedTuple):
@@ -25,7 +24,7 @@ class Ran(NamedTuple):
 class Report(NamedTuple):
     """One rank's account of a pass. It travels as JSON."""
 
-    plan_digest: str
+    plan_digest: int
     ran: Sequence[Sequence]
     terms: Sequence[Sequence[float]]
     """A row for each item of `ran`, in order."""
@@ -48,11 +47,7 @@ class Outcome:
 
     @classmethod
     def of(cls, planned: Planned, reports: Sequence[Report]) -> "Outcome":
-        if len({report.plan_digest for report in reports}) > 1:
-            raise UsageError(
-                "The ranks made different plans. All need the same data, and a balancing policy's result "
-                "must depend on its workload alone."
-            )
+        check_agreement(report.plan_digest for report in reports)
         work = [(rank, Ran(*each)) for rank, report in enumerate(reports) for each in report.ran if each[0]]
         spans, measurements = _times(planned, work)
         return cls(

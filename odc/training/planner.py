@@ -1,13 +1,26 @@
 """Plans for a run's batches. Every rank plans by itself, from the same facts."""
 
+import hashlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from odc.balance import Measurement, Plan, Policy, Workload, make_plan, predict
+from odc.balance import CostModel, Measurement, Plan, Policy, Workload, make_plan, predict
+from odc.balance.cost import on_gpus
+from odc.errors import UsageError
+from odc.models import LanguageModel
 from odc.objectives import Batch
 from odc.registry import option_fields
+from odc.training.world import World
+
+
+def priced(cost: CostModel, model: LanguageModel, world: World) -> CostModel:
+    """`cost`, with what the user left open filled in for this model on these devices."""
+    flops = model.flops
+    if world.device.type != "cuda":
+        return cost.for_model(flops.crossover)
+    return on_gpus(cost, flops.crossover, len(model.units()), flops.per_token / world.flops_per_s)
 
 
 class Planned(NamedTuple):
@@ -16,6 +29,19 @@ class Planned(NamedTuple):
     plan: Plan
     idle: float
     """The predicted idle share."""
+
+    @property
+    def digest(self) -> int:
+        """Equal on all ranks if they agree. It fits a counter."""
+        return int.from_bytes(hashlib.sha256(repr((self.batch.lengths, self.plan)).encode()).digest()[:7])
+
+
+def check_agreement(digests: Iterable[int]) -> None:
+    if len(set(digests)) > 1:
+        raise UsageError(
+            "The ranks made different plans. All need the same data, and a balancing policy's result "
+            "must depend on its workload alone."
+        )
 
 
 @dataclass(frozen=True)

@@ -37,7 +37,9 @@ def introduction(
     elif config.train.eval_every:
         lines.append("Eval    none, whatever train.eval_every says: data.eval_path is not set")
     policy = POLICIES.describe(config.policy)["type"]
-    if config.policy.splits and not may_split(config, trainer.model):
+    if config.policy.splits and config.policy_is_auto and fit.sharers == 1:
+        policy = "lb-mini"
+    elif config.policy.splits and not may_split(config, trainer.model):
         policy += " (splitting nothing: this model or objective needs whole samples)"
     policy += ", deterministic" * config.train.deterministic
     items = {"pairs": "pairs", "prompts": "rollouts"}.get(inputs.train.kind, "samples")

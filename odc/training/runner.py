@@ -1,6 +1,5 @@
 """One pass over a planned batch: each rank runs its microbatches, then all learn what happened."""
 
-import hashlib
 from collections.abc import Callable, Iterator
 from functools import partial
 
@@ -46,8 +45,10 @@ class Runner:
 
         `meanwhile` runs when the host has nothing left to do but wait for its GPU or for its peers.
         """
-        batch, done, terms = planned.batch, [], []
+        batch, digest, done, terms = planned.batch, planned.digest, [], []
         self._reset_claims()
+        if self._splitter:
+            self._splitter.announce(digest)
         with self._engine.step(), torch.set_grad_enabled(backward):
             self._stopwatch.reset()
             for items, owner, packer in self._work(planned):
@@ -60,7 +61,7 @@ class Runner:
             if meanwhile:
                 meanwhile()
         report = Report(
-            plan_digest=hashlib.sha256(repr((batch.lengths, planned.plan)).encode()).hexdigest(),
+            plan_digest=digest,
             ran=[Ran(*work, *times) for work, times in zip(done, self._stopwatch.read(), strict=True)],
             terms=torch.cat(terms).tolist() if terms else [],
             squared_norm=squared_norm(local_gradients(self._model)) if backward else 0.0,

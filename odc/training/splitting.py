@@ -17,6 +17,7 @@ from odc.models.packing import Segments
 from odc.sharding.ordered_split import OrderedExchange
 from odc.sharding.split import KeyExchange, SplitExchange
 from odc.training.config import Config
+from odc.training.planner import check_agreement
 
 
 def may_split(config: Config, model: LanguageModel) -> bool:
@@ -46,6 +47,7 @@ class Splitter:
     ) -> None:
         """Collective. `longest` is the most tokens in a sample, and `tokens` in a microbatch."""
         self._group = connection.group
+        self._digests, self._digest = connection.counters(1), 0
         part = min(tokens, longest), model.keys_and_values_per_token, dtype
         self._exchange: KeyExchange
         if config.train.deterministic:
@@ -53,8 +55,15 @@ class Splitter:
         else:
             self._exchange = SplitExchange(connection, _accumulator_for(connection), *part)
 
+    def announce(self, digest: int) -> None:
+        """Of the plan. Called before each step, whose start then orders it before any peer's `pack`."""
+        self._digests.fetch_add(self._group.rank, 0, digest - self._digest)
+        self._digest = digest
+
     def pack(self, split: Split, samples: Sequence[Sample]) -> Packed:
         """This rank's part of the one sample in `samples`."""
+        # A member with another plan would never come.
+        check_agreement(self._digests.fetch_add(rank, 0, 0) for rank in split.ranks)
         (sample,), device = samples, self._group.device
         spans = dict(zip(split.ranks, split.spans, strict=True))
         mine, attention = spans[self._group.rank], self._exchange.attention(spans)

@@ -22,15 +22,15 @@ from odc.objectives import Batch
 from odc.sharding import attach
 from odc.training.config import Config
 from odc.training.determinism import Seeds, deterministic_kernels
+from odc.training.fit import Fit
 from odc.training.inputs import Inputs, check_longest
 from odc.training.optim import clip, local_gradients
 from odc.training.outcome import Outcome
-from odc.training.parallel import Fit, shard_model
-from odc.training.planner import Planned, Planner
-from odc.training.prices import priced
+from odc.training.parallel import shard_model
+from odc.training.planner import Planned, Planner, priced
 from odc.training.runner import Runner
 from odc.training.services import TrainerServices
-from odc.training.splitting import Splitter, may_split
+from odc.training.splitting import Splitter
 from odc.training.warmup import load_kernels
 from odc.training.world import World
 
@@ -70,15 +70,15 @@ class Trainer:
         """What checkpoints hold besides the model and the optimizer, under names that must never change."""
         checked_speeds(config.balance.speeds, world.group.size)
         self.fit = Fit.of(config, inputs, world)
-        sharers = world.group.size if may_split(config, inputs.model) else 1
-        check_longest(inputs, self.fit.microbatch_tokens, sharers)
-        self.model = shard_model(config, inputs, world, self.fit)
+        check_longest(inputs, self.fit.microbatch_tokens, self.fit.sharers)
+        with self.fit.naming_what_to_change():
+            self.model = shard_model(config, inputs, world, self.fit)
         self.cost = priced(config.cost, self.model, world)
         self.optimizer = config.optimizer.build(
             config.schedule.groups(self.model.parameters()), config.schedule.lr
         )
         self._seeds = Seeds(config.train.seed if config.train.deterministic else None, world.device)
-        with ExitStack() as stack:
+        with self.fit.naming_what_to_change(), ExitStack() as stack:
             if config.train.deterministic:
                 stack.enter_context(deterministic_kernels(world.group))
             self._engine = attach(
@@ -96,8 +96,8 @@ class Trainer:
             stack.enter_context(self._engine)
             connection, tokens, splitter = self._engine.connection, self.fit.microbatch_tokens, None
             if connection and world.device.type == "cuda":
-                load_kernels(self.model, self.fit, inputs.longest if sharers > 1 else 0)
-            if connection and may_split(config, self.model):
+                load_kernels(self.model, self.fit, inputs.longest if self.fit.sharers > 1 else 0)
+            if connection and self.fit.sharers > 1:
                 splitter = Splitter(config, connection, self.model, inputs.longest, tokens, self.fit.dtype)
                 stack.callback(splitter.close)
             self._runner = Runner(
@@ -144,13 +144,13 @@ class Trainer:
         upcoming = None
         for step in range(first, last + 1):
             started = time.perf_counter()
-            planned = upcoming() if upcoming else self._planner.plan(self._batch(step))
-            is_ready = step < last and self._feed.is_ready(step + 1)
-            upcoming = cache(partial(self._planner.plan, self._batch(step + 1))) if is_ready else None
             with self.fit.naming_what_to_change():
+                planned = upcoming() if upcoming else self._planner.plan(self._batch(step))
+                is_ready = step < last and self._feed.is_ready(step + 1)
+                upcoming = cache(partial(self._planner.plan, self._batch(step + 1))) if is_ready else None
                 result = self._step(step, planned, started, upcoming)
-            if step == last or (every and step % every == 0):
-                result.metrics.update(self.evaluate())
+                if step == last or (every and step % every == 0):
+                    result.metrics.update(self.evaluate())
             yield result
 
     def _batch(self, step: int) -> Batch:

@@ -17,7 +17,7 @@ from odc.models.fused.attention import LEAST_QUERIES, FusedKernel
 from odc.models.fused.memory import Fused
 from odc.models.gpt import Gpt
 from odc.models.packing import UNTRAINED
-from odc.training.parallel import Fit
+from odc.training.fit import Fit
 
 _SIZES = 160
 _MOST_TOKENS = 2**15  # Beyond this, the choice of kernels no longer changes much.

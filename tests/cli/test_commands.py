@@ -57,6 +57,13 @@ def test_a_dry_run_prints_the_config_and_writes_nothing(odc, tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["rows.jsonl"]
 
 
+@pytest.mark.parametrize(("ranks", "expected"), [(2, 2), (3, 0)])
+def test_a_dry_run_knows_what_its_ranks_can_share(odc, tmp_path, ranks, expected):
+    rows = write_rows(tmp_path / "rows.jsonl", make_rows([25]))
+    settings = "model.preset=tiny", f"data.path={rows}", "train.microbatch_tokens=10", f"launch.ranks={ranks}"
+    assert odc("train", "--dry-run", *settings)[0] == expected
+
+
 def test_a_bad_row_is_one_message_with_its_file_and_line(odc, tmp_path):
     rows = write_rows(tmp_path / "rows.jsonl", [*make_rows([5, 6]), {"input_ids": "five"}])
     code, out, err = odc("train", "model.preset=tiny", f"data.path={rows}")

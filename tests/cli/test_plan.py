@@ -128,6 +128,7 @@ def test_a_bad_line_is_named(write, line):
         ("5", "--partitioner best", "--partitioner: unknown"),
         ("5", "--crossover 0", "--crossover 0.0: it must be a positive"),
         ("5", "--cost tokens --crossover 5", "no effect"),
+        ("5", "--cost {type:", "give a name, or"),
         ("5", "--speeds fast", "--speeds fast"),
         ("5", "--ranks 1 --speeds 1,1", "at most 1 positive"),
         ("5", "--plugin missing.py", "cannot import"),

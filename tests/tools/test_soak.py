@@ -65,6 +65,14 @@ def test_a_rank_is_killed_in_a_save_and_the_run_resumes_to_the_same_bits(recipe,
     assert compare(output, expected, exact=True).problems == []
 
 
+def test_the_soak_itself_changes_no_bit_on_the_kernels_that_gpus_take(recipe, run):
+    case = CASES["deterministic"]
+    configs = recipe.disturbed("fused", case, 2, "shm"), recipe.reference("fused-reference", case, 2)
+    for config in configs:
+        config["train"]["kernels"] = "fused"
+    assert compare(*map(run, configs), exact=True).problems == []
+
+
 def test_a_doubled_step_and_a_lost_number_are_reported(reference, tmp_path):
     output, lines = shutil.copytree(reference, tmp_path / "copy"), read_metrics(reference)
     lines[2]["train/loss"] = None

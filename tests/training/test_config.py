@@ -8,10 +8,10 @@ from odc import UsageError
 from odc.balance import POLICIES
 from odc.training import Config
 from odc.training.config_file import read_arguments, to_yaml
+from odc.training.fit import Fit
 from odc.training.inputs import load_inputs
 from odc.training.optim import Schedule
 from odc.training.output import Job, check_output
-from odc.training.parallel import Fit
 from tests.training.reference import make_rows, write_rows
 
 NAMED = ["model.preset=tiny", "data.path=rows.jsonl"]
@@ -59,7 +59,12 @@ def test_a_home_folder_without_its_slash_is_named():
 
 def test_auto_takes_equal_microbatch_counts_only_for_collectives():
     assert POLICIES.describe(config("comm.transport=collective").policy)["type"] == "lb-micro"
-    assert POLICIES.describe(config().policy)["type"] != "lb-micro"
+    assert POLICIES.describe(config().policy)["type"] == "lb-split"
+
+
+def test_a_saved_config_runs_as_the_collective_baseline(tmp_path):
+    (path := tmp_path / "config.yaml").write_text(to_yaml(config().to_dict()))
+    assert config(str(path), "comm.transport=collective") == config("comm.transport=collective")
 
 
 def test_options_without_a_type_are_the_default_entrys():
@@ -140,7 +145,7 @@ def test_a_broken_file_is_named(tmp_path, text, message):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        (["train.microbatch_tokens=10"], "11 tokens, more than train.microbatch_tokens=10"),
+        (["train.microbatch_tokens=10", "balance.type=lb-mini"], "11 tokens, more than .*tokens=10"),
         (["data.max_length=10", "data.overlong=error"], "line 30"),
         (["model.preset=gpt2", "model.overrides.n_positions=10"], "data.max_length=10"),
         (["model.overrides.vocab_size=5"], "line 1"),

@@ -22,6 +22,8 @@ from tests.training.test_parity import UNEVEN, check
 class NoisySft(Sft):
     """It draws random numbers, as dropout would, and holds one rank up so that its work is stolen."""
 
+    splits_samples = True
+
     def feed(self, task, services):
         return NoisyFeed(task)
 

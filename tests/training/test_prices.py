@@ -5,7 +5,7 @@ import torch
 
 from odc.balance.cost import Flops
 from odc.models import ModelSource
-from odc.training.prices import priced
+from odc.training.planner import priced
 
 
 def prices_on(device, flops_per_s, preset="qwen2.5-1.5b"):

@@ -11,6 +11,8 @@ import torch.distributed as dist
 from odc.balance import Plan, Policy
 from odc.balance.plan import Split
 from odc.comm.conformance.harness import dawdle
+from odc.errors import OdcError
+from odc.objectives.sft import Sft
 from odc.training import Config
 from odc.training.optim import local_gradients
 from tests.training.reference import make_rows, write_rows
@@ -110,6 +112,36 @@ def test_a_rank_in_two_groups_with_random_delays(ranks, tmp_path, device, dtype,
         for (loss, gradient), (split_loss, split_gradient) in zip(expected, got, strict=True):
             assert split_loss == pytest.approx(loss, rel=tolerance)
             assert (split_gradient - gradient).norm() <= tolerance * gradient.norm()
+
+
+def complaint_with_stale_data(values, stale):
+    data = {"path": stale} if dist.get_rank() == 1 else values["data"]
+    with pytest.raises(OdcError) as caught, trainer_for(Config.from_dict(values | {"data": data})) as trainer:
+        next(trainer.steps())
+    return str(caught.value)
+
+
+def test_a_member_with_other_data_is_not_waited_for(ranks, tmp_path):
+    values = {
+        "model": {"preset": "tiny"},
+        "data": {"path": write_rows(tmp_path / "rows.jsonl", make_rows([900, 5, 5]))},
+        "train": {"device": "cpu"},
+        "comm": {"patience_s": 60},
+    }
+    stale = write_rows(tmp_path / "stale.jsonl", make_rows([900] * 3))
+    for complaint in ranks(3).run(complaint_with_stale_data, values, stale):
+        assert "different plans" in complaint
+
+
+def test_a_subclass_of_an_objective_is_split_only_if_it_says_so():
+    class PerSampleMeans(Sft):
+        pass
+
+    class Logged(Sft):
+        splits_samples = True
+
+    assert [cls.splits_samples for cls in (Sft, PerSampleMeans, Logged)] == [True, False, True]
+    assert [cls.weighs_tokens_equally for cls in (Sft, PerSampleMeans, Logged)] == [True, False, False]
 
 
 def test_a_sample_that_all_ranks_cannot_hold_is_refused(ranks, tmp_path):

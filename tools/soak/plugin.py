@@ -190,6 +190,9 @@ class _Counters(Counters):
 class DelayedSft(Sft):
     """SFT with random pauses before microbatches. It goes with the transport `delayed`."""
 
+    splits_samples = True
+    weighs_tokens_equally = True  # As in the undisturbed run, or the fused head would round differently.
+
     def feed(self, task: Task, services: Services) -> Feed:
         return _Feed(task, _CURRENT.get())
 

@@ -73,6 +73,8 @@ class Recipe:
         # AdamW has the more state to resume, but it blows the rounding of small gradients up.
         optimizer = {"type": "adamw", "lr": 1e-3} if case.deterministic else {"type": "sgd", "lr": 0.03}
         layers = 3 if self.device == "cuda" else 1  # Only on a GPU do the transfers of layers overlap.
+        # At a GPU's price for a microbatch, these samples would leave nothing to steal.
+        cost = {"type": "flops", "overhead_tokens": 0}
         return {
             "model": {"preset": "tiny", "overrides": {"num_hidden_layers": layers}},
             "data": {"path": str(self.root / "rows.jsonl"), "cache_dir": str(self.root / "cache")},
@@ -88,7 +90,7 @@ class Recipe:
             },
             "optim": optimizer | {"schedule": "constant"},
             # Stealing changes how samples are packed, which rounds differently.
-            "balance": {"type": case.policy, "steal": sum(case.ranks) > 1},
+            "balance": {"type": case.policy, "steal": sum(case.ranks) > 1, "cost": cost},
             "sharding": case.sharding,
             "comm": {"accumulate": {"type": case.accumulate, **inbox}, "timeout_s": self.timeout_s},
             "launch": {"ranks": sum(case.ranks)},

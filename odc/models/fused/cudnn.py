@@ -95,6 +95,11 @@ def least_tokens_of_plans(most: int) -> list[int]:
     return [min(bound // 2 + 1, most) for bound in bounds if bound <= _token_bound(most)]
 
 
+def workspace_bytes(keys: int, query_width: int) -> int:
+    """Backward's: fp32 gradients of queries, keys and values, each with all heads, up to the plan's bound."""
+    return 3 * 4 * _token_bound(keys) * query_width
+
+
 def _token_bound(tokens: int) -> int:
     return max(1 << (tokens - 1).bit_length(), _LEAST_TOKEN_BOUND)
 

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from odc.models.attention import flash_can_run
+from odc.models.fused.cudnn import workspace_bytes
 from odc.models.fused.head import CHUNK_ROWS
 from odc.models.packing import Packed
 
@@ -76,14 +77,20 @@ class Footprint:
         return tokens * outside + sum(self._block(level, tokens, keys, joined) for level in levels)
 
     def peak(self, levels: list[Recompute], tokens: int, keys: int = 0, joined: bool = True) -> int:
-        """With the block that is running: all of its activations, and as much again for their gradients."""
-        return self.kept(levels, tokens, keys, joined) + 2 * self._block(
-            Recompute.NOTHING, tokens, keys, joined
-        )
+        """With the block that is running: all of its activations, and as much again for their gradients.
 
-    def tokens_within(self, budget: float) -> int:
-        """The largest microbatch that needs no recomputation."""
-        return int(budget // self.peak([Recompute.NOTHING] * self.arch.layers, 1, 0, not self._has_flash))
+        That covers attention's workspace, unless a part has few tokens and its keys are many.
+        """
+        running = 2 * self._block(Recompute.NOTHING, tokens, keys, joined)
+        if keys and self._has_flash:
+            running += workspace_bytes(keys // _SPANS_IN_A_PART, self.arch.qkv_sizes[0])
+        return self.kept(levels, tokens, keys, joined) + running
+
+    def tokens_within(self, budget: float, level: Recompute = Recompute.NOTHING, part_of: int = 0) -> int:
+        """The largest microbatch with all blocks at `level`, or the largest part of a sample that long."""
+        levels, keys = [level] * self.arch.layers, _SPANS_IN_A_PART * part_of
+        fixed, one = (self.peak(levels, n, keys, bool(keys) or not self._has_flash) for n in (0, 1))
+        return int((budget - fixed) // (one - fixed))
 
     @property
     def head(self) -> int:

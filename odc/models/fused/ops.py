@@ -18,6 +18,15 @@ def kernels_for(tensor: torch.Tensor) -> ModuleType:
     return launch
 
 
+def obstacle_on(device: torch.device) -> str | None:
+    """Why the kernels cannot run there, found by running one."""
+    try:
+        swiglu(torch.zeros(1, 2, device=device))
+    except Exception as error:  # Triton's import and its compilers fail with errors of many classes.
+        return f"{type(error).__name__}: {str(error)[:200].rstrip('.')}."
+    return None
+
+
 def add_norm(
     hidden: torch.Tensor, update: torch.Tensor | None, weight: torch.Tensor, eps: float
 ) -> tuple[torch.Tensor, torch.Tensor]:
