@@ -52,6 +52,9 @@ def main(
     sm_percent: command.SmPercentOption = 7,
     steps: Annotated[int, typer.Option(min=1, help="Steps in a repeat, unless the case says.")] = 4,
     repeats: Annotated[int, typer.Option(min=1)] = 3,
+    warmup_steps: Annotated[
+        int, typer.Option(min=0, help="Of other lengths. With 0, the first measured step also warms up.")
+    ] = 0,
     seed: Annotated[int, typer.Option(min=0, help="Of the lengths, as in `odc simulate`.")] = 0,
     max_length: Annotated[int, typer.Option(min=2, help="Cut samples to this, before scaling.")] = 65_536,
     scale: Annotated[
@@ -98,7 +101,9 @@ def main(
         profile = profile.absolute()
         profile.parent.mkdir(parents=True, exist_ok=True)
         profile.write_text("")
-    settings = Settings(cases, machine.ranks, shape, scale, repeats, seed, accumulate, profile, objective)
+    settings = Settings(
+        cases, machine.ranks, shape, scale, repeats, seed, accumulate, profile, objective, warmup_steps
+    )
     if any(each.slow and each.samples_per_rank < 2 for each in cases):
         raise UsageError("A slow --case needs at least 2 samples a rank, or there is nothing to steal.")
 
@@ -114,7 +119,7 @@ def main(
             f"accumulating by {accumulate}\n"
         )
         record = {"machine": dataclasses.asdict(machine), "devices": devices, "shape": vars(shape)}
-        keys = ("scale", "seed", "accumulate", "objective")
+        keys = ("scale", "warmup_steps", "seed", "accumulate", "objective")
         record |= {key: getattr(settings, key) for key in keys}
         for each, measured in zip(cases, results, strict=True):
             summaries.append(report.summarize(settings, each, measured))

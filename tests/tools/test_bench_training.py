@@ -45,12 +45,16 @@ def test_the_command_measures_every_kind_of_case(tmp_path):
 
 def run_the_variants_of_slices(folder):
     case = Case.parse("longalign-like:3", Mode.slices, ["lb-mini"], steps=1, max_length=65_536)
-    settings = Settings((case,), 2, Shape(2, 16, 8, 16), 0.002, 1, 0, "daemon", folder / "profile.txt")
-    return list(training.run(World.form("cpu", 60), settings, folder))
+    settings = Settings(
+        (case,), 2, Shape(2, 16, 8, 16), 0.002, 1, 0, "daemon", folder / "profile.txt", "sft", 2
+    )
+    return list(training.run(World.form("cpu", 60), settings, folder)), settings.draw(case)
 
 
 def test_the_lockstep_baseline_gives_odcs_gradient(ranks, tmp_path):
-    [measured], _ = ranks(2).run(run_the_variants_of_slices, tmp_path)
+    ([measured], [step]), _ = ranks(2).run(run_the_variants_of_slices, tmp_path)
+    [spans] = measured["variants"][1]["repeats"][0]["timelines"]
+    assert sum(span[4] for span in spans) == sum(step)  # And not a step that was to warm up.
     assert measured["variants"][1]["gradient_difference"] < 1e-5
     assert "lockstep lb-micro, by self_cpu_time_total" in (tmp_path / "profile.txt").read_text()
 

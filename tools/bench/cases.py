@@ -143,13 +143,16 @@ class Settings:
     accumulate: str
     profile: Path | None
     objective: str = "sft"
+    warmup_steps: int = 0
 
     def token_cap(self, case: Case) -> int:
         return self._scaled(case.source.longest)
 
-    def draw(self, case: Case) -> list[Step]:
+    def draw(self, case: Case, more: int = 0) -> list[Step]:
+        """The measured steps, and `more` that follow them."""
         size = self.ranks * case.samples_per_rank
-        lengths = [self._scaled(n) for n in case.source.draw(case.steps * size, self.seed, shuffle=True)]
+        drawn = case.source.draw((case.steps + more) * size, self.seed, shuffle=True)
+        lengths = [self._scaled(n) for n in drawn]
         return [tuple(lengths[start : start + size]) for start in range(0, len(lengths), size)]
 
     def plan(self, case: Case, variant: Variant, step: Step, prices: Prices) -> tuple[Plan, Workload]:

@@ -56,8 +56,8 @@ def run(world: World, settings: Settings, folder: Path) -> Iterator[dict[str, An
 
 
 def _steps_in_file(settings: Settings, case: Case) -> list[Step]:
-    """The measured steps, then one that gives every rank the largest microbatch there can be."""
-    return [*settings.draw(case), (settings.token_cap(case),) * settings.ranks]
+    """The measured steps, those to warm up, and one that gives every rank the largest microbatch."""
+    return [*settings.draw(case, settings.warmup_steps), (settings.token_cap(case),) * settings.ranks]
 
 
 def _write_rows(settings: Settings, case: Case, file: Path) -> None:
@@ -94,8 +94,9 @@ def _config(world: World, settings: Settings, case: Case, variant: Variant, file
 
 def _run_case(world: World, settings: Settings, case: Case, file: Path) -> Iterator[dict[str, Any]]:
     steps = _steps_in_file(settings, case)
-    # Two steps to warm up, the measured ones, and one to profile.
-    order = [case.steps, 0, *list(range(case.steps)) * settings.repeats, 0]
+    *others, largest = range(case.steps, len(steps))
+    # Steps to warm up, whose last gradient is compared, then the measured ones, and one to profile.
+    order = [largest, *(others or [0]), *list(range(case.steps)) * settings.repeats, 0]
     runs: list[Iterator[StepResult]] = []
     results: list[dict[str, Any]] = []
     reference: list[torch.Tensor] = []
@@ -113,7 +114,8 @@ def _run_case(world: World, settings: Settings, case: Case, file: Path) -> Itera
             if case.slow and world.group.rank == SLOW_RANK:
                 for unit in trainer.model.units():
                     unit.register_forward_pre_hook(_rehearse)
-            next(runs[-1])
+            for _ in others or [0]:
+                next(runs[-1])
             gradients = local_gradients(trainer.model)
             reference = reference or [gradient.clone() for gradient in gradients]
             difference = _relative_difference(world, gradients, reference)
