@@ -74,7 +74,7 @@ def compare(
         for name, policy in policies.items()
         if not (policy.splits and mode == "collective")
     }
-    bound = sum(lower_bound(step.costs, speeds) for step in steps)
+    bound = sum(lower_bound(step.packed_costs, speeds) for step in steps)
     outcomes = tuple(
         Outcome(
             name,
@@ -92,7 +92,7 @@ def compare(
     typical = min(range(len(steps)), key=lambda step: abs(gains[step] - last.speedup))
     shown = {"lb-micro, collective": baseline[typical]}
     shown |= {f"{last.policy}, {mode}": runs[last.policy, mode][typical] for mode in modes[1:]}
-    even = sum(sum(step.costs) for step in steps) / sum(speeds)
+    even = sum(sum(step.packed_costs) for step in steps) / sum(speeds)
     return Comparison(outcomes, max(0.0, 1 - even / bound), _total(baseline) / bound, typical, shown)
 
 

@@ -18,7 +18,7 @@ def plan(
     global_batch_size: shared.BatchOption = None,
     microbatch_tokens: shared.CapOption = None,
     policy: Annotated[
-        str, typer.Option(help="auto, as in training, or a balance.type that `odc list` shows.")
+        str, typer.Option(help="auto, which is lb-split, or a balance.type that `odc list` shows.")
     ] = "auto",
     partitioner: shared.PartitionerOption = None,
     refine: shared.RefineOption = None,

@@ -245,8 +245,8 @@ def _print_comparison(setting: Setting, comparison: "Comparison") -> None:
     )
     _print_table(["Policy", "Runs under", "Idle", "Speed-up", "Time / bound", "Microbatches"], rows, words=2)
     typer.echo(
-        "Speed-ups are over collective lb-micro. The bound is for whole samples. Communication is free,\n"
-        "except that of split samples, which counts as idle."
+        "Speed-ups are over collective lb-micro. The bound is for whole samples. Links cost nothing here,\n"
+        "except in the price of split samples, which counts as idle."
     )
 
 

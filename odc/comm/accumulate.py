@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import ClassVar
 
 import torch
 
@@ -54,9 +53,6 @@ class Sums(ABC):
 class Accumulator(ABC):
     """A way to add into the memory of other ranks."""
 
-    needs_mapped_memory: ClassVar[bool] = False
-    """Whether it works only inside a host."""
-
     @abstractmethod
     def open(
         self, connection: Connection, numel: int, usual_numel: int, dtype: torch.dtype = torch.float32
@@ -71,8 +67,6 @@ ACCUMULATORS: Registry[Accumulator] = Registry("accumulator", Accumulator)
 @dataclass(frozen=True)
 class Direct(Accumulator):
     """The sender adds into the owner's mapped memory itself. On GPUs it needs native peer atomics."""
-
-    needs_mapped_memory = True
 
     def open(
         self, connection: Connection, numel: int, usual_numel: int, dtype: torch.dtype = torch.float32

@@ -1,7 +1,7 @@
 """What is optimized."""
 
 from odc.objectives import dpo, grpo, maths, sft  # noqa: F401  (they register their entries)
-from odc.objectives.base import OBJECTIVES, Batch, Feed, Objective, Services, Task
+from odc.objectives.base import OBJECTIVES, Batch, Feed, Objective, Packer, Services, Task
 from odc.objectives.rewards import REWARDS, Answer, Reward, reward_function
 
 __all__ = [
@@ -11,6 +11,7 @@ __all__ = [
     "Batch",
     "Feed",
     "Objective",
+    "Packer",
     "Reward",
     "Services",
     "Task",

@@ -56,11 +56,12 @@ class Fit:
         within = _fused_within if _takes_fused(config, inputs, world) else _plain_within
         free = world.memory_bytes - _state_bytes(draft, config, inputs, world)
         fit, has_room = within(free, draft, config, inputs, device)
+        if not config.sharding.stays_in_hosts(world.group.size, world.ranks_per_host):
+            # Each microbatch moves the model over the network, so the fewest are best, and a part is one.
+            stays_whole = config.policy_is_auto and inputs.longest <= fit.microbatch_tokens
+            return dataclasses.replace(fit, packing_tokens=None, sharers=1 if stays_whole else sharers)
         if world.group.size > 1:
-            # Each part moves the whole model again, which over a network can cost more than splitting gains.
-            is_local = config.sharding.stays_in_hosts(world.group.size, world.ranks_per_host)
-            stays_whole = config.policy_is_auto and not is_local and inputs.longest <= fit.microbatch_tokens
-            return dataclasses.replace(fit, sharers=1) if stays_whole else fit
+            return fit
         if has_room and not config.lockstep:
             return dataclasses.replace(fit, casts_once=True)
         copy = sum(parameter.numel() for parameter in inputs.model.parameters()) * fit.dtype.itemsize

@@ -49,6 +49,12 @@ def test_a_model_brings_the_prices_of_gpus_unless_the_cost_names_its_own():
     assert microbatches() == 1 < microbatches("--cost", "{type: flops, least_part_tokens: 0}")
 
 
+def test_the_bound_pays_for_microbatches_too(tmp_path):
+    (path := tmp_path / "equal.txt").write_text("4096\n" * 32)
+    report = json.loads(run(path, "--model qwen2.5-1.5b --policy lb-mini --steps 1 --json"))
+    assert report["bound"] == pytest.approx({"idle": 0, "speedup": 1})
+
+
 def test_a_folder_needs_only_its_config(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(PRESETS["qwen2.5-0.5b"]))
     layouts = advice(f"--model {tmp_path}")["layouts"]

@@ -50,6 +50,7 @@ def test_one_80_gb_card_never_repeats_attention_up_to_64k_tokens(tmp_path):
 def test_short_samples_are_not_packed_up_to_the_longest(tmp_path):
     fit, _ = fit_of(config_of(tmp_path, [9, 1500]))
     assert (fit.microbatch_tokens, fit.packing_tokens) == (1500, 1024)
+    assert fit_of(config_of(tmp_path, [9, 1500]), ranks=4, hosts=2)[0].packing_tokens is None
     assert fit_of(config_of(tmp_path, [9, 1500], {"microbatch_tokens": 2000}))[0].packing_tokens is None
 
 
