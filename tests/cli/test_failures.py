@@ -79,7 +79,7 @@ def is_alive(process):
 @pytest.fixture
 def start(tmp_path):
     settings = [f"model.path={save_model(tmp_path / 'model')}", "train.device=cpu", "train.clip_norm=null"]
-    settings += [f"data.path={write_rows(tmp_path / 'rows.jsonl', ROWS)}", "optim.lr=0.1"]
+    settings += [f"data.path={write_rows(tmp_path / 'rows.jsonl', ROWS)}", "optim.lr=0.3"]
     settings += ["optim.type=tests.cli.faults.Faulty", "optim.faults=[]", "optim.schedule=constant"]
     with contextlib.ExitStack() as stack:
 
@@ -101,7 +101,7 @@ def test_a_rank_is_killed_then_raises_and_the_job_resumes_by_itself(start, tmp_p
     assert "after step 4" in job.said
     assert [line["step"] for line in read_metrics(tmp_path / "runs/001")] == [1, 2, 3, 4, 5]
     model, _ = reference_run(
-        tmp_path / "model", [ROWS] * 5, lambda m: torch.optim.SGD(m.parameters(), 0.1, 0.5)
+        tmp_path / "model", [ROWS] * 5, lambda m: torch.optim.SGD(m.parameters(), 0.3, 0.5)
     )
     assert_same_update(tmp_path / "model", tmp_path / "runs/001/final", model)
 

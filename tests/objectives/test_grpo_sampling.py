@@ -45,7 +45,8 @@ def test_training_on_samples_is_that_of_transformers_on_the_same_answers(ranks, 
     write_rows(tmp_path / "train.jsonl", PROMPTS + [row | {"id": row["id"] + 6} for row in PROMPTS[:2]])
     options = {"stop_ids": [STOP], "max_new_tokens": 30, "steps_per_round": 2, "beta": 0.2}
     values = changed(values, objective=options | {"reward": {"type": "logged", "folder": str(tmp_path)}})
-    history = ranks(3).run(run, values, tmp_path / "final")[0]
+    lr = 0.5  # Updates must stand well above the rounding of the weights.
+    history = ranks(3).run(run, changed(values, optim={"lr": lr}), tmp_path / "final")[0]
 
     rows = []
     for line in (line for file in tmp_path.glob("answers-*") for line in file.read_text().splitlines()):
@@ -64,7 +65,7 @@ def test_training_on_samples_is_that_of_transformers_on_the_same_answers(ranks, 
             old = copy.deepcopy(model)
         expected = grpo((model, old, reference), mine, mine, **values["objective"])
         expected["cut_off"] = sum(row["cut_off"] for row in mine) / 6
-        assert_metrics(metrics, "train", expected | {"grad_norm": descend(model, expected["loss"], 0.2)})
+        assert_metrics(metrics, "train", expected | {"grad_norm": descend(model, expected["loss"], lr)})
     assert_same_update(folder, tmp_path / "final", model)
     assert {"time/weights_s", "time/sample_s", "time/reward_s", "time/reference_s"} <= history[0].keys()
 

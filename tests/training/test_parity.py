@@ -91,12 +91,17 @@ def test_few_samples_on_four_ranks(ranks, tmp_path, model_folder, samples, trans
         {"balance": {"steal": True, "speeds": [9, 1, 1]}},
         {"balance": {"cost": {"type": "fitted", "warmup_steps": 0}}},
         {"balance": {"type": "lb-mini"}, "comm": {"transport": "collective"}},
-        {"train": {"clip_norm": 0.5}},
     ],
     ids=str,
 )
 def test_settings_leave_the_result_alone(ranks, tmp_path, model_folder, sections):
     check(ranks(3), tmp_path, model_folder(), UNEVEN, 9, **sections)
+
+
+def test_clipping(ranks, tmp_path, model_folder):
+    """The rate makes up for the clipping, or one rounding of a norm's weight would exceed the tolerance."""
+    metrics = check(ranks(3), tmp_path, model_folder(), UNEVEN, 9, lr=4.0, train={"clip_norm": 0.5})
+    assert min(line["train/grad_norm"] for line in metrics) > 0.5
 
 
 def test_a_step_and_a_rank_with_no_trained_token(ranks, tmp_path, model_folder):
