@@ -95,8 +95,9 @@ def _config(world: World, settings: Settings, case: Case, variant: Variant, file
 def _run_case(world: World, settings: Settings, case: Case, file: Path) -> Iterator[dict[str, Any]]:
     steps = _steps_in_file(settings, case)
     *others, largest = range(case.steps, len(steps))
+    warmup = others or [0]
     # Steps to warm up, whose last gradient is compared, then the measured ones, and one to profile.
-    order = [largest, *(others or [0]), *list(range(case.steps)) * settings.repeats, 0]
+    order = [largest, *warmup, *list(range(case.steps)) * settings.repeats, 0]
     runs: list[Iterator[StepResult]] = []
     results: list[dict[str, Any]] = []
     reference: list[torch.Tensor] = []
@@ -114,7 +115,7 @@ def _run_case(world: World, settings: Settings, case: Case, file: Path) -> Itera
             if case.slow and world.group.rank == SLOW_RANK:
                 for unit in trainer.model.units():
                     unit.register_forward_pre_hook(_rehearse)
-            for _ in others or [0]:
+            for _ in warmup:
                 next(runs[-1])
             gradients = local_gradients(trainer.model)
             reference = reference or [gradient.clone() for gradient in gradients]
