@@ -1,63 +1,74 @@
 """Loads the GPU kernels that microbatches of any size will need, before the first step.
 
-CUDA loads a kernel on its first use, which waits for all of the rank's streams, the daemon's among them,
-and so for the slowest peer. cuBLAS picks other kernels as the number of tokens changes, so without this
-the first tens of steps lose much of what ODC gains.
+CUDA loads a library's kernels on their first use, which waits for all of the rank's streams, the daemon's
+among them, and so for the slowest peer. Each such wait can cost a step much of what ODC gains.
 """
 
-import functools
-import json
+import dataclasses
 
 import numpy as np
 import torch
 
-from odc.models import LanguageModel, Segments, pack
+from odc.models import LanguageModel, Segments, head, pack
 from odc.models.fused import cudnn
+from odc.models.fused import head as fused_head
 from odc.models.fused.attention import LEAST_QUERIES, FusedKernel
-from odc.models.fused.memory import Fused
 from odc.models.gpt import Gpt
 from odc.models.packing import UNTRAINED
+from odc.training import products
 from odc.training.fit import Fit
 
-_SIZES = 160
-_MOST_TOKENS = 2**15  # Beyond this, the choice of kernels no longer changes much.
+_MOST_TOKENS = 2**15  # Beyond this, cuBLAS chooses among kernels that it has chosen before.
 _SAMPLE_TOKENS = 512  # Short samples keep attention cheap, and need the same kernels as long ones.
-_MOST_TARGETS = 1500  # More than one chunk of the head.
-_MOST_FUSED_TARGETS = 6000
+_MARK_TOKENS, _MARK_TARGETS = 509, 251  # Primes, so that no width of a model is taken for them.
 
 
 def load_kernels(model: LanguageModel, fit: Fit, longest_split: int) -> None:
-    """Runs one layer of the model's shape at many sizes. Other families' kernels load as they are met.
+    """For one layer of the model's shape, at every size. Other families' kernels load as they are met.
 
     `longest_split` is the most tokens in a sample that ranks may share, or 0.
     """
     if isinstance(model, Gpt):
-        config = json.dumps(model.config | {"num_hidden_layers": 1, "layer_types": None})
-        _sweep(config, min(fit.microbatch_tokens, _MOST_TOKENS), fit.dtype, fit.fused)
+        _sweep(model, fit)
         if fit.fused is not None:
             _plan_attention(model, fit, longest_split)
+        torch.cuda.empty_cache()
 
 
-@functools.cache  # Kernels stay loaded for the life of the process.
-def _sweep(config: str, most_tokens: int, dtype: torch.dtype, fused: Fused | None) -> None:
-    device = torch.device("cuda", torch.cuda.current_device())
-    with torch.device("meta"):
-        layer = Gpt(json.loads(config)).to(dtype)
-    layer.to_empty(device=device)
-    if fused is not None:
-        layer.fuse(fused)
-    sample_tokens = min(_SAMPLE_TOKENS, layer.max_length or _SAMPLE_TOKENS)
-    most_targets = _MOST_TARGETS if fused is None else _MOST_FUSED_TARGETS
-    # Largest first, so that the allocator reuses its blocks, and densest among the small sizes.
-    for tokens in (most_tokens * np.linspace(1, 0, _SIZES) ** 2).astype(int).clip(2).tolist():
-        ids = np.zeros(tokens, np.int64)
-        labels = np.where(np.arange(tokens) <= tokens % most_targets, ids, UNTRAINED)
-        cuts = list(range(sample_tokens, tokens, sample_tokens))
-        layer(
-            pack(list(zip(np.split(ids, cuts), np.split(labels, cuts), strict=True)), device)
-        ).sum().backward()
+def _sweep(model: Gpt, fit: Fit) -> None:
+    device, most = torch.device("cuda", torch.cuda.current_device()), min(fit.microbatch_tokens, _MOST_TOKENS)
+    layer = _one_layer(model, fit, device)
+    for halvings in range(most.bit_length() - 1):
+        _run(layer, most >> halvings, most >> halvings, device)
+    with products.Recorder(_MARK_TOKENS, _MARK_TARGETS) as recorder:
+        _run(layer, _MARK_TOKENS, _MARK_TARGETS, device)
     del layer
-    torch.cuda.empty_cache()
+    chunk = (head if fit.fused is None else fused_head).CHUNK_ROWS
+    for product in recorder.products:
+        products.load(product, most if product.rows == _MARK_TOKENS else min(most, chunk), device)
+
+
+def _one_layer(model: Gpt, fit: Fit, device: torch.device) -> Gpt:
+    """Its weights are whatever the memory held."""
+    with torch.device("meta"):
+        layer = Gpt(model.config | {"num_hidden_layers": 1, "layer_types": None})
+    if model.adapters is not None:
+        lora = model.adapters.options
+        targets = lora.targets and tuple(each.rpartition(".")[2] for each in lora.targets)  # Of any layer.
+        layer.add_lora(dataclasses.replace(lora, targets=targets))
+        # In the model, earlier layers' adapters ask for the gradient of a layer's input.
+        layer.embedding.register_forward_hook(lambda _, __, hidden: hidden.requires_grad_())
+    if fit.fused is not None:
+        layer.fuse(fit.fused)
+    return layer.to(fit.dtype).to_empty(device=device)
+
+
+def _run(layer: Gpt, tokens: int, targets: int, device: torch.device) -> None:
+    ids, sample_tokens = np.zeros(tokens, np.int64), min(_SAMPLE_TOKENS, layer.max_length or _SAMPLE_TOKENS)
+    labels = np.full(tokens, UNTRAINED)
+    labels[np.flatnonzero(np.arange(tokens) % sample_tokens)[:targets]] = 0  # A first token is no target.
+    cuts = list(range(sample_tokens, tokens, sample_tokens))
+    layer(pack(list(zip(np.split(ids, cuts), np.split(labels, cuts), strict=True)), device)).sum().backward()
 
 
 def _plan_attention(model: Gpt, fit: Fit, longest_split: int) -> None:
@@ -83,4 +94,3 @@ def _plan_attention(model: Gpt, fit: Fit, longest_split: int) -> None:
                 attend(lengths, lengths)
         if least <= longest_split:
             attend([LEAST_QUERIES], [least + LEAST_QUERIES])
-    torch.cuda.empty_cache()

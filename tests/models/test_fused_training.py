@@ -6,15 +6,10 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from odc.models import ModelSource, Segments
-from odc.models.fused import cudnn
-from odc.models.fused.attention import FusedKernel
-from odc.models.fused.memory import Fused, Recompute
+from odc.models.fused.memory import Recompute
 from odc.training import Config
-from odc.training.fit import Fit
 from odc.training.inputs import load_inputs
 from odc.training.optim import local_gradients
-from odc.training.warmup import load_kernels
 from tests.models.helpers import CPU, assert_near
 from tests.training.reference import make_rows, save_model, write_rows
 from tests.training.test_parity import UNEVEN, check
@@ -41,23 +36,6 @@ def test_a_run_equals_transformers(ranks, tmp_path, device, balance):
         train={"kernels": "fused"},
         **sections,
     )
-
-
-@pytest.mark.gpu
-def test_kernels_load_before_the_first_step():
-    model = ModelSource.from_preset("tiny", hidden_size=256).build()
-    arch, device = model.arch, torch.device("cuda", torch.cuda.current_device())
-    load_kernels(model, Fit(torch.bfloat16, 5000, False, Fused(equal_weights=True)), 9000)
-    planned = cudnn._plan.cache_info().misses
-    whole = [[128], [4096], [5000], [200, 3], [500] * 10, [130] + [70] * 63]
-    for queries, keys in [*zip(whole, whole, strict=True), ([200], [201]), ([200], [9000]), ([4500], [9000])]:
-        query, key = (
-            torch.ones(sum(n), heads, arch.head_size, device=device).bfloat16().requires_grad_()
-            for n, heads in ((queries, arch.heads), (keys, arch.key_heads))
-        )
-        segments = Segments.of(queries, device), Segments.of(keys, device)
-        FusedKernel(0, arch.attention_scales[0])(query, key, key, *segments).sum().backward()
-    assert cudnn._plan.cache_info().misses == planned
 
 
 def config_of(tmp_path, lengths, train=None, **sections):

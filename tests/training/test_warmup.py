@@ -1,0 +1,99 @@
+"""Loading kernels before the first step."""
+
+from itertools import pairwise
+
+import pytest
+import torch
+
+from odc.models import Lora, ModelSource, Segments
+from odc.models.fused import cudnn
+from odc.models.fused.attention import FusedKernel
+from odc.models.fused.memory import Fused
+from odc.models.gpt import Gpt
+from odc.testing import RankPool
+from odc.training import products, warmup
+from odc.training.fit import Fit
+from tests.models.helpers import CONFIGS, CPU
+
+FUSED = Fused(equal_weights=True)
+
+
+def products_of(layer, tokens, targets, device=CPU):
+    with products.Recorder(tokens, targets) as recorder:
+        warmup._run(layer, tokens, targets, device)
+    return recorder.products
+
+
+@pytest.mark.parametrize(
+    ("family", "fused", "lora", "count"),
+    [
+        ("qwen2", FUSED, None, 15),
+        ("gpt2", None, None, 15),
+        ("llama", FUSED, Lora(rank=3, targets=("layers.1.self_attn.q_proj",)), 16),
+    ],
+)
+def test_products_repeat_as_a_layer_would_make_them_at_another_size(family, fused, lora, count):
+    with torch.device("meta"):
+        model = Gpt(CONFIGS[family])
+    if lora:
+        model.add_lora(lora)
+    layer = warmup._one_layer(model, Fit(torch.float32, 1000, fused=fused), CPU)
+    recorded = products_of(layer, 509, 251)
+    with products.Recorder(700, 99) as repeated:
+        for product in recorded:
+            product.at_any_size(1000, CPU)(700 if product.rows == 509 else 99)
+    assert len(recorded) == count
+    assert repeated.products == products_of(layer, 700, 99)
+
+
+def test_sizes_are_dense_and_few():
+    sizes = list(products.sizes_up_to(2**15))
+    assert sizes[0] == 2**15
+    assert sizes[-200:] == list(range(200, 0, -1))
+    assert all(0.99 * larger < smaller for larger, smaller in pairwise(sizes[:-200]))
+    assert len(sizes) < 1000
+
+
+def products_that_load_a_kernel(layer, sizes, device):
+    with torch.profiler.profile() as profile:
+        for tokens in sizes:
+            warmup._run(layer, tokens, min(sizes), device)
+        torch.cuda.synchronize()
+    events = profile.profiler.kineto_results.events()
+    loads = [each.start_ns() for each in events if each.name() == "Lazy Function Loading"]
+    calls = [each for each in events if each.name() in ("aten::mm", "aten::addmm")]
+    return sum(any(call.start_ns() <= load <= call.end_ns() for load in loads) for call in calls)
+
+
+def loads_before_and_after():
+    model = ModelSource.from_preset("tiny", hidden_size=768, intermediate_size=3072).build()
+    device, fit = torch.device("cuda", torch.cuda.current_device()), Fit(torch.bfloat16, 4000, fused=FUSED)
+    layer, sizes = warmup._one_layer(model, fit, device), list(products.sizes_up_to(4000))[:-100]
+    before = products_that_load_a_kernel(layer, sizes[::20], device)
+    warmup.load_kernels(model, fit, 0)
+    return before, products_that_load_a_kernel(layer, sizes[5::10], device)
+
+
+@pytest.mark.gpu
+def test_products_that_were_only_captured_find_their_kernels_loaded():
+    with RankPool(1, cuda=True) as fresh:
+        [(before, after)] = fresh.run(loads_before_and_after)
+    assert before > 0
+    assert after == 0
+
+
+@pytest.mark.gpu
+def test_attention_is_planned_before_the_first_step():
+    model = ModelSource.from_preset("tiny", hidden_size=256).build()
+    arch, device = model.arch, torch.device("cuda", torch.cuda.current_device())
+    warmup.load_kernels(model, Fit(torch.bfloat16, 5000, fused=FUSED), 9000)
+    planned = cudnn._plan.cache_info().misses
+    whole = [[128], [4096], [5000], [200, 3], [500] * 10, [130] + [70] * 63]
+    for queries, keys in [*zip(whole, whole, strict=True), ([200], [201]), ([200], [9000]), ([4500], [9000])]:
+        query, key = (
+            torch.ones(sum(n), heads, arch.head_size, device=device).bfloat16().requires_grad_()
+            for n, heads in ((queries, arch.heads), (keys, arch.key_heads))
+        )
+        segments = Segments.of(queries, device), Segments.of(keys, device)
+        FusedKernel(0, arch.attention_scales[0])(query, key, key, *segments).sum().backward()
+    assert cudnn._plan.cache_info().misses == planned
