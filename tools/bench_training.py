@@ -31,6 +31,7 @@ SIZES = {
     Mode.slices: Size(1 / 2, 3, 1536, 128),
     Mode.gpus: Size(1 / 2, 8, 2048, 128),
 }
+WARMUP_STEPS = {"cpu": 1, "cuda": 16}  # A GPU meets PyTorch's rarer kernels in the first ten or so.
 
 
 def _by_mode(text: str) -> Any:
@@ -53,8 +54,8 @@ def main(
     steps: Annotated[int, typer.Option(min=1, help="Steps in a repeat, unless the case says.")] = 4,
     repeats: Annotated[int, typer.Option(min=1)] = 3,
     warmup_steps: Annotated[
-        int, typer.Option(min=0, help="Of other lengths. With 0, the first measured step also warms up.")
-    ] = 0,
+        int | None, _by_mode("Untimed steps of other lengths before the first case. Later cases take one.")
+    ] = None,
     seed: Annotated[int, typer.Option(min=0, help="Of the lengths, as in `odc simulate`.")] = 0,
     max_length: Annotated[int, typer.Option(min=2, help="Cut samples to this, before scaling.")] = 65_536,
     scale: Annotated[
@@ -89,7 +90,7 @@ def main(
     policies, size = policy or ["lb-mini"], SIZES[machine.mode]
     if objective not in ("sft", "grpo"):
         raise UsageError(f"--objective {objective}: choose sft or grpo.")
-    scale = scale or size.scale
+    scale, warmup_steps = scale or size.scale, warmup_steps or WARMUP_STEPS[machine.device_type]
     sizes = layers or size.layers, width or size.width, head_size or size.head_size
     rate = 1 if machine.mode is Mode.cpu else GPU_ATTENTION_RATE
     crossover = PAPER_CROSSOVER * scale / rate

@@ -143,7 +143,8 @@ class Settings:
     accumulate: str
     profile: Path | None
     objective: str = "sft"
-    warmup_steps: int = 0
+    warmup_steps: int = 1
+    """Before the first case. Later ones find its kernels loaded, and take one."""
 
     def token_cap(self, case: Case) -> int:
         return self._scaled(case.source.longest)

@@ -1,6 +1,7 @@
 """What each rank of the training benchmark runs: a trainer for each variant, in turns on the same steps."""
 
 import dataclasses
+import gc
 import json
 import time
 from collections.abc import Callable, Iterator
@@ -57,7 +58,8 @@ def run(world: World, settings: Settings, folder: Path) -> Iterator[dict[str, An
 
 def _steps_in_file(settings: Settings, case: Case) -> list[Step]:
     """The measured steps, those to warm up, and one that gives every rank the largest microbatch."""
-    return [*settings.draw(case, settings.warmup_steps), (settings.token_cap(case),) * settings.ranks]
+    warmup = settings.warmup_steps if case is settings.cases[0] else 1
+    return [*settings.draw(case, warmup), (settings.token_cap(case),) * settings.ranks]
 
 
 def _write_rows(settings: Settings, case: Case, file: Path) -> None:
@@ -94,8 +96,7 @@ def _config(world: World, settings: Settings, case: Case, variant: Variant, file
 
 def _run_case(world: World, settings: Settings, case: Case, file: Path) -> Iterator[dict[str, Any]]:
     steps = _steps_in_file(settings, case)
-    *others, largest = range(case.steps, len(steps))
-    warmup = others or [0]
+    *warmup, largest = range(case.steps, len(steps))
     # Steps to warm up, whose last gradient is compared, then the measured ones, and one to profile.
     order = [largest, *warmup, *list(range(case.steps)) * settings.repeats, 0]
     runs: list[Iterator[StepResult]] = []
@@ -124,6 +125,7 @@ def _run_case(world: World, settings: Settings, case: Case, file: Path) -> Itera
                 {"link": trainer.link, "prices": prices, "gradient_difference": difference, "repeats": []}
             )
 
+        gc.collect()  # Or the full collection that so much setting up brings on would fall in some step.
         turns = list(zip(runs, results, strict=True))
         for repeat in range(settings.repeats):
             # Back and forth, so that a drift in the machine's speed favours no variant.
