@@ -5,6 +5,7 @@ import heapq
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 from odc.balance.plan import Workload
@@ -12,6 +13,7 @@ from odc.balance.refine import refine
 from odc.balance.zigzag import part_sizes
 
 POOLS_TRIED = 4  # Of each kind, for each split.
+FLOORS_TRIED = 2  # Speeds below which ranks are left out of a pool, at the widest gaps between speeds.
 
 
 class _Option(NamedTuple):
@@ -37,6 +39,8 @@ class Placement:
         self._workload = workload
         self._part_cost, self._fastest = workload.part_overhead, max(workload.speeds)
         self._overhead = workload.cost.overhead
+        gaps = ((faster / slower, faster) for slower, faster in pairwise(sorted(set(workload.speeds))))
+        self._floors = [faster for _, faster in heapq.nlargest(FLOORS_TRIED, gaps)]
         self._free = [0.0] * workload.ranks  # When each rank's last split ends.
         self._whole = [0.0] * workload.ranks  # How long its whole samples take after that.
         self._queue = [(0.0, rank) for rank in range(workload.ranks)]  # By their sum, least loaded first.
@@ -126,7 +130,8 @@ class Placement:
         return cost / workload.speeds[rank]
 
     def _best_option(self, sample: int, target: float) -> _Option | None:
-        options = (option for pool in self._pools(target) if (option := self._option(sample, pool, target)))
+        pools = (each for pool in self._pools(target) for each in (pool, *self._without_slow_ranks(pool)))
+        options = (option for pool in pools if (option := self._option(sample, pool, target)))
         return min(options, key=lambda option: (max(option.finish, target), option.waste), default=None)
 
     def _pools(self, target: float) -> Iterator[list[int]]:
@@ -147,6 +152,12 @@ class Placement:
             shared = [key for key, pool in pools.items() if 1 < len(pool) < len(everyone)]
             yield from (pools[key] for key in heapq.nlargest(POOLS_TRIED, shared, key=room.__getitem__))
         yield everyone
+
+    def _without_slow_ranks(self, pool: list[int]) -> Iterator[list[int]]:
+        """A part's fixed price takes longest on the slowest rank, and that sets the pace of the split."""
+        for floor in self._floors:
+            if 1 < len(fast := [rank for rank in pool if self._workload.speeds[rank] >= floor]) < len(pool):
+                yield fast
 
     def _emptiest_host(self) -> list[int]:
         hosts = self._workload.hosts

@@ -198,6 +198,13 @@ def test_balanced_or_tiny_samples_stay_whole_and_the_price_decides():
     assert not groups(Workload((12_000, 6000), 2, 65_536, Flops(exchange=0.8, exchange_across_hosts=0.8)))
 
 
+@pytest.mark.parametrize("slow", [{0}, {2}, {5}, {0, 1}, {1, 4}])
+def test_slow_ranks_that_would_set_a_splits_pace_are_left_out(slow):
+    speeds = tuple((0.25 if rank in slow else 1) + rank / 1000 for rank in range(6))
+    workload = Workload((60_000,), 6, 65_536, Tokens(least_part_tokens=10_000), speeds)
+    assert set(groups(workload)[0]) == set(range(6)) - slow
+
+
 def test_splits_stay_within_a_host_unless_crossing_pays():
     hosts = (0, 1, 0, 1, 0, 1)
     assert sorted(groups(Workload((30_000, 30_000), 6, 65_536, Flops(), hosts=hosts)).values()) == [
