@@ -5,6 +5,7 @@ among them, and so for the slowest peer. Each such wait can cost a step much of 
 """
 
 import dataclasses
+from itertools import count
 
 import numpy as np
 import torch
@@ -20,7 +21,6 @@ from odc.training.fit import Fit
 
 _MOST_TOKENS = 2**15  # Beyond this, cuBLAS chooses among kernels that it has chosen before.
 _SAMPLE_TOKENS = 512  # Short samples keep attention cheap, and need the same kernels as long ones.
-_MARK_TOKENS, _MARK_TARGETS = 509, 251  # Primes, so that no width of a model is taken for them.
 
 
 def load_kernels(model: LanguageModel, fit: Fit, longest_split: int) -> None:
@@ -40,18 +40,25 @@ def _sweep(model: Gpt, fit: Fit) -> None:
     layer = _one_layer(model, fit, device)
     for halvings in range(most.bit_length() - 1):
         _run(layer, most >> halvings, most >> halvings, device)
-    with products.Recorder(_MARK_TOKENS, _MARK_TARGETS) as recorder:
-        _run(layer, _MARK_TOKENS, _MARK_TARGETS, device)
+    tokens, targets = _marks(layer)
+    with products.Recorder(tokens, targets) as recorder:
+        _run(layer, tokens, targets, device)
     del layer
     chunk = (head if fit.fused is None else fused_head).CHUNK_ROWS
     for product in recorder.products:
-        products.load(product, most if product.rows == _MARK_TOKENS else min(most, chunk), device)
+        products.load(product, most if product.rows == tokens else min(most, chunk), device)
+
+
+def _marks(layer: Gpt) -> list[int]:
+    """A number of tokens and a smaller one of targets, which no side of a weight can be taken for."""
+    sides = {side for weight in layer.parameters() for side in weight.shape}
+    return [next(mark for mark in count(prime, -2) if mark not in sides) for prime in (509, 251)]
 
 
 def _one_layer(model: Gpt, fit: Fit, device: torch.device) -> Gpt:
     """Its weights are whatever the memory held."""
     with torch.device("meta"):
-        layer = Gpt(model.config | {"num_hidden_layers": 1, "layer_types": None})
+        layer = Gpt(model.config | {"num_hidden_layers": 1, "layer_types": ["full_attention"]})
     if model.adapters is not None:
         lora = model.adapters.options
         targets = lora.targets and tuple(each.rpartition(".")[2] for each in lora.targets)  # Of any layer.
@@ -89,8 +96,8 @@ def _plan_attention(model: Gpt, fit: Fit, longest_split: int) -> None:
         if least <= fit.microbatch_tokens:
             attend([least], [least])
         if least <= (fit.packing_tokens or fit.microbatch_tokens):
-            for count in cudnn.SEGMENT_BOUNDS[1:]:
-                lengths = [least // (count - 1) + 1] * (count - 1) + [LEAST_QUERIES]
+            for bound in cudnn.SEGMENT_BOUNDS[1:]:
+                lengths = [least // (bound - 1) + 1] * (bound - 1) + [LEAST_QUERIES]
                 attend(lengths, lengths)
         if least <= longest_split:
             attend([LEAST_QUERIES], [least + LEAST_QUERIES])

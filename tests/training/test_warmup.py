@@ -16,6 +16,11 @@ from odc.training.fit import Fit
 from tests.models.helpers import CONFIGS, CPU
 
 FUSED = Fused(equal_weights=True)
+OVERRULED_WINDOWS = {
+    "use_sliding_window": True,
+    "max_window_layers": 0,
+    "layer_types": ["full_attention"] * 2,
+}
 
 
 def products_of(layer, tokens, targets, device=CPU):
@@ -25,23 +30,26 @@ def products_of(layer, tokens, targets, device=CPU):
 
 
 @pytest.mark.parametrize(
-    ("family", "fused", "lora", "count"),
+    ("config", "fused", "lora", "count"),
     [
-        ("qwen2", FUSED, None, 15),
-        ("gpt2", None, None, 15),
-        ("llama", FUSED, Lora(rank=3, targets=("layers.1.self_attn.q_proj",)), 16),
+        (CONFIGS["qwen2"], FUSED, None, 15),
+        (CONFIGS["qwen2"] | OVERRULED_WINDOWS, FUSED, None, 15),
+        (CONFIGS["gpt2"], None, None, 15),
+        (CONFIGS["llama"], FUSED, Lora(rank=3, targets=("layers.1.self_attn.q_proj",)), 16),
+        (CONFIGS["llama"], FUSED, Lora(rank=509, targets=("q_proj",)), 16),
     ],
 )
-def test_products_repeat_as_a_layer_would_make_them_at_another_size(family, fused, lora, count):
+def test_products_repeat_as_a_layer_would_make_them_at_another_size(config, fused, lora, count):
     with torch.device("meta"):
-        model = Gpt(CONFIGS[family])
+        model = Gpt(config)
     if lora:
         model.add_lora(lora)
     layer = warmup._one_layer(model, Fit(torch.float32, 1000, fused=fused), CPU)
-    recorded = products_of(layer, 509, 251)
+    tokens, targets = warmup._marks(layer)
+    recorded = products_of(layer, tokens, targets)
     with products.Recorder(700, 99) as repeated:
         for product in recorded:
-            product.at_any_size(1000, CPU)(700 if product.rows == 509 else 99)
+            product.at_any_size(1000, CPU)(700 if product.rows == tokens else 99)
     assert len(recorded) == count
     assert repeated.products == products_of(layer, 700, 99)
 
