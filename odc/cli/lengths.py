@@ -92,7 +92,7 @@ class Source:
 
         if asked is not None and self.longest > (room := longest_sample(sharers, asked)):
             which = f"sample {self.lengths.index(self.longest) + 1}" if self.lengths else "the longest sample"
-            split = f", even split over {sharers} ranks" if sharers > 1 else ""
+            split = f", even split over {sharers} ranks" if sharers > 1 else " and must be whole here"
             raise UsageError(
                 f"--microbatch-tokens {asked} cannot hold {which} of {self.name}, which has {self.longest} "
                 f"tokens{split}. Raise it to {-(-self.longest // sharers)}, or cut samples with "

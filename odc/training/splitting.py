@@ -27,11 +27,10 @@ def may_split(config: Config, model: LanguageModel) -> bool:
 def check_fits(longest: int, microbatch_tokens: int, sharers: int) -> None:
     """`sharers` is how many ranks can share a sample."""
     if longest > longest_sample(sharers, microbatch_tokens):
-        limit = f"train.microbatch_tokens={microbatch_tokens}" + f" on each of {sharers} ranks" * (
-            sharers > 1
-        )
+        where = f" on each of {sharers} ranks" if sharers > 1 else ", and this run cannot split it"
         raise UsageError(
-            f"A sample has {longest} tokens, more than {limit}. Raise that, or lower data.max_length."
+            f"A sample has {longest} tokens, more than train.microbatch_tokens={microbatch_tokens}{where}. "
+            "Raise that limit, or lower data.max_length."
         )
 
 
