@@ -1,7 +1,7 @@
 """Has cuBLAS load its kernels for a model's matrix products at every number of tokens, without running them.
 
 cuBLAS chooses among hundreds of kernels by the exact shape, so a run would go on meeting new ones for long.
-Running a thousand sizes is slow for a large model. Capturing them in a CUDA graph, which is then dropped,
+Running so many sizes is slow for a large model. Capturing them in a CUDA graph, which is then dropped,
 makes the same choices and loads the same kernels.
 """
 
@@ -14,7 +14,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 _PRODUCTS = (torch.ops.aten.mm, torch.ops.aten.addmm, torch.ops.aten.addmm_)
-_SPACING = 128  # Each size is smaller than the last by one part in this.
+_SPACING = 128  # Each size is smaller than the last by at most one part in this.
+# Up to about here, some kernels serve only a narrow band of sizes. Tiles come in multiples of 8 rows.
+_DENSE_ROWS, _DENSE_STEP = 8192, 7
 
 
 class Operand(NamedTuple):
@@ -80,7 +82,8 @@ def sizes_up_to(most: int) -> Iterator[int]:
     """Largest first, so that the allocator reuses its blocks."""
     while most > 0:
         yield most
-        most -= max(1, most // _SPACING)
+        step = max(1, most // _SPACING)
+        most -= step if most > _DENSE_ROWS else min(step, _DENSE_STEP)
 
 
 @cache  # Kernels stay loaded for the life of the process.

@@ -59,7 +59,8 @@ def test_sizes_are_dense_and_few():
     assert sizes[0] == 2**15
     assert sizes[-200:] == list(range(200, 0, -1))
     assert all(0.99 * larger < smaller for larger, smaller in pairwise(sizes[:-200]))
-    assert len(sizes) < 1000
+    assert {-(-size // 8) for size in sizes} >= set(range(1, 1000))
+    assert len(sizes) < 2000
 
 
 def products_that_load_a_kernel(layer, sizes, device):
@@ -77,9 +78,9 @@ def loads_before_and_after():
     model = ModelSource.from_preset("tiny", hidden_size=768, intermediate_size=3072).build()
     device, fit = torch.device("cuda", torch.cuda.current_device()), Fit(torch.bfloat16, 4000, fused=FUSED)
     layer, sizes = warmup._one_layer(model, fit, device), list(products.sizes_up_to(4000))[:-100]
-    before = products_that_load_a_kernel(layer, sizes[::20], device)
+    before = products_that_load_a_kernel(layer, sizes[::40], device)
     warmup.load_kernels(model, fit, 0)
-    return before, products_that_load_a_kernel(layer, sizes[5::10], device)
+    return before, products_that_load_a_kernel(layer, sizes[5::20], device)
 
 
 @pytest.mark.gpu
