@@ -25,10 +25,10 @@ class Size(NamedTuple):
     head_size: int
 
 
-# A step of 4 samples a rank takes about a second. Eight slices take about 100 GB.
+# A step of 4 samples a rank takes about a second. Eight slices fit a card of 80 GB.
 SIZES = {
     Mode.cpu: Size(1 / 24, 3, 192, 48),
-    Mode.slices: Size(1 / 2, 3, 1536, 128),
+    Mode.slices: Size(1 / 2, 2, 1536, 128),
     Mode.gpus: Size(1 / 2, 8, 2048, 128),
 }
 WARMUP_STEPS = {"cpu": 1, "cuda": 16}  # A GPU meets PyTorch's rarer kernels in the first ten or so.

@@ -95,6 +95,8 @@ def start_ranks(machine: Machine, function: str, settings: object) -> Iterator[I
         elif machine.mode is Mode.slices:
             environment |= stack.enter_context(_mps(folder))
             environment["CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"] = str(machine.sm_percent)
+            # One rank cannot take back memory that another has cached.
+            environment.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
         processes: list[subprocess.Popen[bytes]] = []
         stack.callback(_end, processes)
         for rank in range(machine.ranks):
