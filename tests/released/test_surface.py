@@ -1,0 +1,62 @@
+"""A program that was written against a release keeps working. 0.1.0.json is what surface.py printed there."""
+
+import dataclasses
+import json
+from pathlib import Path
+
+import pytest
+
+from odc.balance import COST_MODELS, POLICIES
+from odc.comm import ACCUMULATORS, TRANSPORTS
+from odc.training import OPTIMIZERS, Config
+from tests.released.surface import describe
+
+RELEASED = json.loads(Path(__file__).with_name("0.1.0.json").read_text())
+
+
+@pytest.fixture(scope="module")
+def today():
+    return describe()
+
+
+def test_every_name_entry_option_and_flag_is_still_there(today):
+    assert not set(RELEASED["names"]) - set(today["names"])
+
+
+def test_every_call_takes_its_arguments_in_their_places_and_needs_no_more(today):
+    for path, released in RELEASED["calls"].items():
+        now = today["calls"][path]
+        by_position = [[each.rstrip("=") for each in call if each[0] != "*"] for call in (released, now)]
+        assert by_position[1][: len(by_position[0])] == by_position[0], path
+        assert {each.strip("*=") for each in released} <= {each.strip("*=") for each in now}, path
+        required = [{each.lstrip("*") for each in call if each[-1] != "="} for call in (released, now)]
+        assert required[1] <= required[0], path
+
+
+def test_a_plugin_has_no_new_method_to_write(today):
+    for path, released in RELEASED["abstract"].items():
+        assert set(today["abstract"][path]) <= set(released), path
+
+
+def test_every_config_key_keeps_its_default_and_reads_back(today):
+    for name, released in RELEASED["config"].items():
+        now = today["config"][name]
+        assert ({key: now[key] for key in released} if isinstance(released, dict) else now) == released
+    assert json.loads(json.dumps(Config.from_dict(RELEASED["config"]).to_dict())) == today["config"]
+
+
+def test_a_config_gives_and_takes_the_entries_that_it_names():
+    config = Config.from_dict({"optim": {"lr": 0.5}, "balance": {"refine": False}})
+    entries = {
+        "optimizer": OPTIMIZERS.create("sgd"),
+        "policy": POLICIES.create("lb-micro"),
+        "cost": COST_MODELS.create("tokens"),
+        "transport": TRANSPORTS.create("shm"),
+        "accumulator": ACCUMULATORS.create("direct"),
+        "schedule": dataclasses.replace(config.schedule, lr=0.25),
+    }
+    assert (config.schedule.lr, config.policy.refine, config.policy_is_auto) == (0.5, False, True)
+    for name, entry in entries.items():
+        assert getattr(dataclasses.replace(config, **{name: entry}), name) == entry
+    arguments = [getattr(config, each.rstrip("=")) for each in RELEASED["calls"]["odc.training.Config"]]
+    assert Config(*arguments).to_dict() == config.to_dict()
