@@ -55,7 +55,7 @@ def main(
     print("| Budget |", *(f"{budget:,} |" for *_, budget, _ in SIZES))
     print("| Budget with splitting |", *(f"{budget:,} |" for *_, budget in SIZES))
     over = False
-    for name in POLICIES.entries():
+    for name in (name for name in POLICIES.entries() if name != "auto"):
         policy, cells = POLICIES.create({"type": name, **options}), []
         for ranks, samples, steps, whole, splitting in SIZES:
             times = time_plans(policy, distribution, ranks, samples, steps, steal)

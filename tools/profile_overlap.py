@@ -18,12 +18,12 @@ import torch.distributed as dist
 import typer
 from torch.profiler import ProfilerActivity, profile
 
+from odc.launch.rendezvous import find_launcher, join
+from odc.launch.world import World
 from odc.training import Config
-from odc.training.config_file import read_arguments
+from odc.training.config.text import read_arguments
 from odc.training.inputs import load_inputs
-from odc.training.rendezvous import find_launcher, join
 from odc.training.trainer import Trainer
-from odc.training.world import World
 
 Event = dict[str, Any]
 

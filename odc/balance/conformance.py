@@ -15,9 +15,10 @@ from collections.abc import Sequence
 from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
+from odc.balance.checks import plan_fault
 from odc.balance.cost import Flops, Tokens
-from odc.balance.plan import Policy, Split, Workload, longest_sample, plan_fault
-from odc.balance.simulator import predict
+from odc.balance.plan import Policy, SharedMicrobatch, Workload, longest_sample
+from odc.balance.simulate.simulator import predict
 
 __all__ = ["NearOptimalConformance", "PolicyConformance", "workloads"]
 
@@ -77,8 +78,13 @@ class PolicyConformance:
     @example(Workload((9,) * 10, 1, 10, Tokens()))
     @example(Workload((9,) * 10, 4, 10, Tokens()))
     def test_no_microbatch_is_over_the_cap(self, workload: Workload) -> None:
-        for microbatch in itertools.chain(*self.policy.plan(workload).ranks):
-            assert workload.tokens_of(microbatch) <= workload.microbatch_tokens, f"{microbatch} is too large"
+        plan, cap = self.policy.plan(workload), workload.microbatch_tokens
+        for microbatch in itertools.chain(*plan.ranks):
+            assert workload.tokens_of(microbatch) <= cap, f"{microbatch} is too large"
+        for shared in plan.shared:
+            assert max(shared.tokens_of(rank, workload.lengths) for rank in shared.parts) <= cap, (
+                f"{shared} is too large"
+            )
 
     @_SETTINGS
     @given(workloads(), workloads(most_samples=5))
@@ -96,9 +102,9 @@ class PolicyConformance:
         if not self.policy.splits:
             workload = _within_cap(workload)
         plan = self.policy.plan(workload)
-        queues = [[each for each in plan.splits if rank in each.ranks] for rank in range(workload.ranks)]
-        assert _rendezvous(queues) == len(plan.splits), f"{plan} has splits that can never start"
         assert (fault := plan_fault(plan, workload, self.policy)) is None, fault
+        queues = [[each for each in plan.shared if rank in each.parts] for rank in range(workload.ranks)]
+        assert _rendezvous(queues) == len(plan.shared), f"{plan} has splits that can never start"
 
     @_SETTINGS
     @given(workloads(most_samples=5))
@@ -113,18 +119,18 @@ def _within_cap(workload: Workload) -> Workload:
     return dataclasses.replace(workload, lengths=lengths)
 
 
-def _rendezvous(orders: Sequence[Sequence[Split]]) -> int:
-    """How many splits run, if each rank takes its own in order and waits at each for all the others."""
+def _rendezvous(orders: Sequence[Sequence[SharedMicrobatch]]) -> int:
+    """How many shared microbatches run, if each rank takes its own in order and waits for the others."""
     queues, ran = {rank: deque(order) for rank, order in enumerate(orders)}, 0
     while True:
         heads = {rank: queue[0] for rank, queue in queues.items() if queue}
-        for split in heads.values():
-            if sorted(split.ranks) == [rank for rank, head in heads.items() if head == split]:
+        for shared in heads.values():
+            if list(shared.parts) == [rank for rank, head in heads.items() if head is shared]:
                 break
         else:
             return ran
         ran += 1
-        for rank in split.ranks:
+        for rank in shared.parts:
             queues[rank].popleft()
 
 

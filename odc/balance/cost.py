@@ -18,7 +18,7 @@ GPU_ATTENTION_RATE = 0.72
 _GPU_OVERHEAD_TOKENS = 1280
 """A microbatch copies every weight and gradient a few times, whatever its size."""
 _QUEUEING_S = 0.018
-"""What a host takes to queue one layer of a part, forward and backward, beyond that overhead."""
+"""What a host takes to queue a layer of a shared microbatch, forward and backward, beyond that overhead."""
 
 
 class Measurement(NamedTuple):
@@ -30,7 +30,7 @@ class Measurement(NamedTuple):
 
 
 class SplitPrice(NamedTuple):
-    """What a part of a split sample costs beyond its computation and its microbatch's `overhead`."""
+    """What the parts of split samples cost beyond their computation and their microbatch's `overhead`."""
 
     exchange: float = 0.05
     """The exchange of keys, values and their gradients, as a share of the computation."""
@@ -39,7 +39,7 @@ class SplitPrice(NamedTuple):
     part_tokens: int = 128
     """Each part also costs as much as a sample of this length, so that short samples stay whole."""
     least_part_tokens: int = 0
-    """A part takes at least as long as this many tokens of short samples, since a host must queue it."""
+    """A shared microbatch takes at least as long as this many tokens, since a host must queue it."""
 
 
 class CostModel(ABC):

@@ -1,11 +1,9 @@
 """What a policy is given, what it returns, and the registry of policies."""
 
 import dataclasses
-import itertools
 import math
 from abc import ABC, abstractmethod
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import ClassVar
@@ -33,6 +31,32 @@ class Split:
     def tokens(self) -> tuple[int, ...]:
         """How many tokens each of its ranks holds."""
         return tuple(sum(stop - start for start, stop in part) for part in self.spans)
+
+
+@dataclass(frozen=True)
+class SharedMicrobatch:
+    """A microbatch that several ranks run together, meeting in every layer."""
+
+    splits: tuple[Split, ...]
+    filler: Mapping[int, Microbatch] = dataclasses.field(default_factory=dict)
+    """The whole samples that some of the ranks run beside their parts, by rank."""
+
+    @cached_property
+    def parts(self) -> dict[int, dict[int, Part]]:
+        """For each of its ranks, in ascending order, that rank's parts by sample."""
+        parts: dict[int, dict[int, Part]] = {}
+        for split in self.splits:
+            for rank, part in zip(split.ranks, split.spans, strict=True):
+                parts.setdefault(rank, {})[split.sample] = part
+        return dict(sorted(parts.items()))
+
+    def samples_of(self, rank: int) -> tuple[int, ...]:
+        """The samples that `rank` has a part of, and then its whole ones."""
+        return (*self.parts[rank], *self.filler.get(rank, ()))
+
+    def tokens_of(self, rank: int, lengths: Sequence[int]) -> int:
+        split = sum(stop - start for part in self.parts[rank].values() for start, stop in part)
+        return split + sum(lengths[sample] for sample in self.filler.get(rank, ()))
 
 
 def longest_sample(ranks: int, microbatch_tokens: int) -> int:
@@ -104,12 +128,12 @@ class Workload:
 
     @cached_property
     def part_overhead(self) -> float:
-        """The fixed cost of each part of a split sample."""
+        """The fixed cost of a part that is a microbatch of its own."""
         return self.cost.overhead + self.cost(self.cost.split_price.part_tokens)
 
     @cached_property
     def least_part(self) -> float:
-        """What a part's computation and exchange cost at least."""
+        """What the computation and the exchange of a shared microbatch cost at least."""
         return self.cost.split_price.least_part_tokens * self.cost(1)
 
     def exchange_among(self, ranks: Iterable[int]) -> float:
@@ -121,21 +145,49 @@ class Workload:
         """The computation in each part. Attention is causal, so a span costs what it adds to its prefix."""
         return [sum(self.cost(stop) - self.cost(start) for start, stop in part) for part in split.spans]
 
-    def time_of(self, split: Split, speeds: Sequence[float] | None = None) -> float:
-        """How long `split` holds all its ranks: they meet at every layer, so the slowest sets the pace."""
-        speeds, factor = speeds or self.speeds, 1 + self.exchange_among(split.ranks)
-        parts = zip(split.ranks, self.costs_of_parts(split), strict=True)
-        times = ((max(factor * cost, self.least_part) + self.part_overhead) / speeds[r] for r, cost in parts)
-        return max(times)
+    def time_of(self, split: Split | SharedMicrobatch, speeds: Sequence[float] | None = None) -> float:
+        """How long it holds all its ranks: they meet in every layer, so the slowest sets the pace."""
+        speeds = speeds or self.speeds
+        return max(work / speeds[rank] for rank, work in self.work_of(_as_shared(split)).items())
 
-    def ends_of(self, splits: Iterable[Split], speeds: Sequence[float] | None = None) -> list[float]:
+    def work_of(self, shared: SharedMicrobatch) -> dict[int, float]:
+        """The time that each of its ranks would take at speed 1, if it never waited."""
+        costs = {rank: sum(self.costs[each] for each in shared.filler.get(rank, ())) for rank in shared.parts}
+        for each in shared.splits:
+            factor = 1 + self.exchange_among(each.ranks)
+            for rank, cost in zip(each.ranks, self.costs_of_parts(each), strict=True):
+                costs[rank] += factor * cost
+        overhead, per_part = self.cost.overhead, self.part_overhead - self.cost.overhead
+        return {
+            rank: max(costs[rank], self.least_part) + overhead + len(parts) * per_part
+            for rank, parts in shared.parts.items()
+        }
+
+    def ends_of(
+        self, splits: Iterable[Split | SharedMicrobatch], speeds: Sequence[float] | None = None
+    ) -> list[float]:
         """When each of `splits` ends, if it starts as soon as the last of its ranks is free."""
         free, ends = [0.0] * self.ranks, []
-        for split in splits:
-            ends.append(max(free[rank] for rank in split.ranks) + self.time_of(split, speeds))
-            for rank in split.ranks:
+        for shared in map(_as_shared, splits):
+            ends.append(max(free[rank] for rank in shared.parts) + self.time_of(shared, speeds))
+            for rank in shared.parts:
                 free[rank] = ends[-1]
         return ends
+
+    def free_after(
+        self, shared: Sequence[SharedMicrobatch], speeds: Sequence[float] | None = None
+    ) -> list[float]:
+        """When each rank has finished its microbatches among `shared`."""
+        free = {
+            rank: end
+            for each, end in zip(shared, self.ends_of(shared, speeds), strict=True)
+            for rank in each.parts
+        }
+        return [free.get(rank, 0.0) for rank in range(self.ranks)]
+
+
+def _as_shared(split: Split | SharedMicrobatch) -> SharedMicrobatch:
+    return SharedMicrobatch((split,)) if isinstance(split, Split) else split
 
 
 def checked_speeds(speeds: Sequence[float] | None, ranks: int) -> tuple[float, ...]:
@@ -149,17 +201,57 @@ def checked_speeds(speeds: Sequence[float] | None, ranks: int) -> tuple[float, .
 
 @dataclass(frozen=True)
 class Plan:
-    """What each rank runs: first its parts of `splits`, each a microbatch of its own, then `ranks[r]`."""
+    """Where each sample runs: whole, in a microbatch of `ranks`, or in parts, as one of `splits`.
+
+    A rank runs its microbatches among `shared`, and then those of `solo`.
+    """
 
     ranks: tuple[tuple[Microbatch, ...], ...]
-    """Each rank's microbatches of whole samples, in running order. Only these can be stolen."""
+    """Each rank's microbatches of whole samples, in running order."""
     splits: tuple[Split, ...] = ()
-    """All ranks follow this one order, so the first unfinished split can always run: none can deadlock."""
+    together: tuple[tuple[int, ...], ...] = ()
+    """Samples that run in one shared microbatch: split ones, and any microbatches of `ranks` that fill it up.
+
+    A split sample that is not listed makes a shared microbatch of its own.
+    """
 
     @classmethod
-    def of(cls, ranks: Iterable[Iterable[Iterable[int]]], splits: Iterable[Split] = ()) -> "Plan":
-        """The plan in which rank r runs its parts of `splits`, then the microbatches `ranks[r]`."""
-        return cls(tuple(tuple(tuple(microbatch) for microbatch in rank) for rank in ranks), tuple(splits))
+    def of(
+        cls,
+        ranks: Iterable[Iterable[Iterable[int]]],
+        splits: Iterable[Split] = (),
+        together: Iterable[Iterable[int]] = (),
+    ) -> "Plan":
+        """The same as the constructor, from any iterables."""
+        microbatches = tuple(tuple(map(tuple, rank)) for rank in ranks)
+        return cls(microbatches, tuple(splits), tuple(map(tuple, together)))
+
+    @cached_property
+    def shared(self) -> tuple[SharedMicrobatch, ...]:
+        """In the order of `splits`. All ranks follow it, so the first unfinished one can always run."""
+        groups = {sample: group[0] for group in self.together for sample in group}
+        splits: dict[int, list[Split]] = {}
+        for split in self.splits:
+            splits.setdefault(groups.get(split.sample, split.sample), []).append(split)
+
+        def filler(group: int, rank: int) -> Microbatch:
+            listed = (
+                each for each in self.ranks[rank] if all(groups.get(sample) == group for sample in each)
+            )
+            return tuple(sample for microbatch in listed for sample in microbatch)
+
+        return tuple(
+            SharedMicrobatch(
+                tuple(each), {rank: filler(group, rank) for split in each for rank in split.ranks}
+            )
+            for group, each in splits.items()
+        )
+
+    @cached_property
+    def solo(self) -> tuple[tuple[Microbatch, ...], ...]:
+        """`ranks` without the microbatches that fill up shared ones. Only these can be stolen."""
+        filler = {sample for each in self.shared for samples in each.filler.values() for sample in samples}
+        return tuple(tuple(filter(filler.isdisjoint, rank)) for rank in self.ranks)
 
     def padded(self) -> "Plan":
         """The same plan with empty microbatches added, so that every rank has as many as collectives need."""
@@ -180,75 +272,3 @@ class Policy(ABC):
 
 
 POLICIES: Registry[Policy] = Registry("balancing policy", Policy)
-
-
-def make_plan(policy: Policy, workload: Workload) -> Plan:
-    """The policy's plan, checked, so that a faulty policy gives an error and never a wrong gradient."""
-    _check_lengths(workload, policy.splits and workload.splittable)
-    plan = policy.plan(workload)
-    if fault := plan_fault(plan, workload, policy):
-        raise UsageError(f"The balancing policy {type(policy).__name__} made a bad plan: {fault}.")
-    return plan
-
-
-def _check_lengths(workload: Workload, splitting: bool) -> None:
-    longest, cap = max(workload.lengths, default=0), workload.microbatch_tokens
-    ranks = workload.ranks if splitting else 1
-    if longest > longest_sample(ranks, cap):
-        room = f"a microbatch holds {cap}"
-        if ranks > 1:
-            room += f", so {ranks} ranks together hold {longest_sample(ranks, cap)}"
-        raise UsageError(
-            f"Sample {workload.lengths.index(longest)} of the step has {longest} tokens, but {room}. "
-            f"Raise microbatch_tokens to {-(-longest // ranks)} or shorten the sample."
-        )
-
-
-def plan_fault(plan: Plan, workload: Workload, policy: Policy) -> str | None:
-    """The first thing that is wrong with the plan that `policy` made, if anything is."""
-    if not isinstance(plan, Plan):
-        return f"it returned a {type(plan).__name__}, where Plan.of(...) would make a Plan"
-    if len(plan.ranks) != workload.ranks:
-        return f"it has {len(plan.ranks)} ranks, not {workload.ranks}"
-    samples = range(len(workload.lengths))
-    placed = Counter(sample for rank in plan.ranks for microbatch in rank for sample in microbatch)
-    placed.update(split.sample for split in plan.splits)
-    for sample in placed:
-        if not isinstance(sample, int) or sample not in samples:
-            return f"{sample!r} is not the int index of one of the step's {len(samples)} samples"
-    for sample in samples:
-        if placed[sample] != 1:
-            return f"sample {sample} appears {placed[sample]} times, not once"
-    for rank, microbatches in enumerate(plan.ranks):
-        for number, microbatch in enumerate(microbatches):
-            if (tokens := workload.tokens_of(microbatch)) > workload.microbatch_tokens:
-                return (
-                    f"microbatch {number} of rank {rank} has {tokens} tokens, "
-                    f"over the cap of {workload.microbatch_tokens}"
-                )
-    for split in plan.splits:
-        if not policy.splits:
-            return f"it splits sample {split.sample}, but its class does not set `splits = True`"
-        if fault := _split_fault(split, workload):
-            return f"the split of sample {split.sample} {fault}"
-    return None
-
-
-def _split_fault(split: Split, workload: Workload) -> str | None:
-    if not workload.splittable:
-        return "is not allowed, since the workload is not splittable"
-    known = all(isinstance(rank, int) and 0 <= rank < workload.ranks for rank in split.ranks)
-    if not known or not 2 <= len(set(split.ranks)) == len(split.ranks):
-        return f"has ranks {split.ranks}, not two or more distinct ints below {workload.ranks}"
-    if len(split.spans) != len(split.ranks):
-        return f"has {len(split.spans)} lists of spans for {len(split.ranks)} ranks"
-    for rank, part, tokens in zip(split.ranks, split.spans, split.tokens, strict=True):
-        sound = all(isinstance(start, int) and isinstance(stop, int) and start < stop for start, stop in part)
-        if not part or not sound or list(part) != sorted(part):
-            return f"gives rank {rank} {part}, not ascending, non-empty spans of ints"
-        if tokens > workload.microbatch_tokens:
-            return f"gives rank {rank} {tokens} tokens, over the cap of {workload.microbatch_tokens}"
-    starts, stops = zip(*sorted(itertools.chain(*split.spans)), strict=True)
-    if (*starts, workload.lengths[split.sample]) != (0, *stops):
-        return f"has spans {split.spans}, which do not tile its {workload.lengths[split.sample]} tokens"
-    return None

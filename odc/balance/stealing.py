@@ -22,18 +22,18 @@ class ClaimGuide:
                 run(plan.ranks[owner][number])
     """
 
-    def __init__(self, plan: Plan, workload: Workload) -> None:
-        self._counts = np.array([len(rank) for rank in plan.ranks])
+    def __init__(self, plan: Plan, workload: Workload, *, solo: bool = False) -> None:
+        """With `solo`, claims are of `plan.solo`, for a caller that fills its shared microbatches up."""
+        claimed = plan.solo if solo else plan.ranks
+        self._counts = np.array([len(rank) for rank in claimed])
         self._speeds = np.array(workload.speeds)
         # A column of zeros follows the longest row, so that "next" and "previous" always exist.
         self._times = np.zeros((workload.ranks, self._counts.max() + 1))
-        for rank, microbatches in enumerate(plan.ranks):
+        for rank, microbatches in enumerate(claimed):
             self._times[rank, : len(microbatches)] = [workload.cost_of(each) for each in microbatches]
         self._times /= self._speeds[:, None]
         self._left = self._times[:, ::-1].cumsum(axis=1)[:, ::-1]
-        self._splits_end = np.zeros(workload.ranks)
-        for split, end in zip(plan.splits, workload.ends_of(plan.splits), strict=True):
-            self._splits_end[list(split.ranks)] = end
+        self._splits_end = np.array(workload.free_after(plan.shared))
 
     def next_owner(self, rank: int, claimed: ArrayLike) -> int | None:
         """The rank whose counter `rank` should add to, given all counters, or None if `rank` is done.

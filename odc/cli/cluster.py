@@ -13,7 +13,7 @@ from odc.errors import UsageError, suggest
 
 if TYPE_CHECKING:
     from odc.balance import CostModel, Policy, Workload
-    from odc.balance.links import Cluster, Estimate, Link, ModelSize, Work
+    from odc.balance.simulate.links import Cluster, Estimate, Link, ModelSize, Work
 
 GIB = 2**30
 _BF16 = 2
@@ -53,7 +53,7 @@ class Deployment:
     @classmethod
     def of(cls, name: str | None, ranks: int, tokens: int, **options: Any) -> "Deployment | None":
         """`options` are those of the command, None where not given. `tokens` is a microbatch's cap."""
-        from odc.balance.links import Cluster
+        from odc.balance.simulate.links import Cluster
 
         given = {key: value for key, value in options.items() if value is not None}
         for key, value in given.items():
@@ -86,22 +86,22 @@ class Deployment:
     def advise(self, steps: Sequence["Workload"], policy: "Policy", speeds: Sequence[float]) -> "Advice":
         """Stock FSDP2 runs lb-micro, and ODC runs `policy`."""
         from odc.balance import POLICIES
-        from odc.balance.links import Layout, estimate, memory, recommend
+        from odc.balance.simulate.links import Scheme, estimate, memory, recommend
 
         size, cluster = self.size, self.cluster
-        stock, ours = {"fsdp2": Layout(collective=True)}, {"full": Layout()}
+        stock, ours = {"fsdp2": Scheme(collective=True)}, {"full": Scheme()}
         if cluster.hosts > 1:
-            stock["hsdp"] = Layout(collective=True, by_host=True)
-            spare = (cluster.memory - memory(Layout(), size, cluster)) * cluster.ranks_per_host
+            stock["hsdp"] = Scheme(collective=True, by_host=True)
+            spare = (cluster.memory - memory(Scheme(), size, cluster)) * cluster.ranks_per_host
             remote = size.itemsize * size.parameters * (1 - 1 / cluster.hosts)
             if (gib := min(math.ceil(10 * remote / GIB), math.floor(10 * spare / GIB)) / 10) > 0:
-                ours[f"full, host_cache_gib={gib:g}"] = Layout(cache_bytes=gib * GIB)
-            ours["hybrid"] = Layout(by_host=True)
+                ours[f"full, host_cache_gib={gib:g}"] = Scheme(cache_bytes=gib * GIB)
+            ours["hybrid"] = Scheme(by_host=True)
         estimates: dict[str, Estimate] = {}
         fixed = [dataclasses.replace(step, stealing=False) for step in steps]
         for layouts, planner, planned in ((stock, POLICIES.create("lb-micro"), fixed), (ours, policy, steps)):
             work = [work_of(planner, step, self.seconds_per_token, speeds) for step in planned]
-            estimates |= {name: estimate(layout, work, size, cluster) for name, layout in layouts.items()}
+            estimates |= {name: estimate(scheme, work, size, cluster) for name, scheme in layouts.items()}
         return Advice(self, estimates, recommend({name: estimates[name] for name in ours}, cluster))
 
 
@@ -152,7 +152,7 @@ class Advice:
 
 def size_of(model: Any, itemsize: int, tokens: int) -> "ModelSize":
     """Of a LanguageModel that recomputes, and so keeps each layer's input and one layer's activations."""
-    from odc.balance.links import ModelSize
+    from odc.balance.simulate.links import ModelSize
 
     layers = model.units()
     in_layers = sum(p.numel() for layer in layers for p in layer.parameters())
@@ -177,7 +177,7 @@ def work_of(policy: "Policy", step: "Workload", seconds: float, speeds: Sequence
 
 
 def _parse_link(text: str, flag: str, microseconds: float) -> "Link":
-    from odc.balance.links import Link
+    from odc.balance.simulate.links import Link
 
     try:
         gigabytes, latency = map(float, text.split(",")) if "," in text else (float(text), microseconds)
@@ -191,7 +191,7 @@ def _parse_link(text: str, flag: str, microseconds: float) -> "Link":
 def _build(name: str) -> Any:
     """On the meta device. This alone imports torch."""
     from odc.models import PRESETS, ModelSource
-    from odc.models.config import read_json
+    from odc.models.hf_config import read_json
 
     if name in PRESETS:
         return ModelSource.from_preset(name).build()

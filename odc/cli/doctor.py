@@ -33,7 +33,7 @@ def doctor(
     import torch.distributed as dist
 
     from odc.comm import TRANSPORTS
-    from odc.training.rendezvous import find_launcher, join
+    from odc.launch.rendezvous import find_launcher, join
 
     names = transports or [name for name in TRANSPORTS.entries() if name != "collective"]
     chosen = [_parse(name) for name in names]
@@ -73,7 +73,7 @@ def _examine(transport: "Transport", megabytes: int) -> "Finding":
     """On every rank, with the memory that training would use."""
     from odc.comm.net.checkup import examine
     from odc.comm.shm import Shm
-    from odc.training.world import World
+    from odc.launch.world import World
 
     world = World.form("cpu" if isinstance(transport, Shm) else "auto", _TIMEOUT_S)
     return examine(transport, world.group, megabytes * 10**6)

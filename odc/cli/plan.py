@@ -1,11 +1,12 @@
 """`odc plan`: which rank would run which samples."""
 
 import json
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from odc.cli import lengths as shared
+from odc.cli import lengths as options
 from odc.registry import load_plugins
 
 if TYPE_CHECKING:
@@ -13,18 +14,18 @@ if TYPE_CHECKING:
 
 
 def plan(
-    source: shared.SourceArgument,
-    ranks: shared.RanksOption = 8,
-    global_batch_size: shared.BatchOption = None,
-    microbatch_tokens: shared.CapOption = None,
+    source: options.SourceArgument,
+    ranks: options.RanksOption = 8,
+    global_batch_size: options.BatchOption = None,
+    microbatch_tokens: options.CapOption = None,
     policy: Annotated[
         str, typer.Option(help="auto, which is lb-split, or a balance.type that `odc list` shows.")
     ] = "auto",
-    partitioner: shared.PartitionerOption = None,
-    refine: shared.RefineOption = None,
-    cost: shared.CostOption = "flops",
-    crossover: shared.CrossoverOption = None,
-    speeds: shared.SpeedsOption = None,
+    partitioner: options.PartitionerOption = None,
+    refine: options.RefineOption = None,
+    cost: options.CostOption = "flops",
+    crossover: options.CrossoverOption = None,
+    speeds: options.SpeedsOption = None,
     ranks_per_host: Annotated[
         int | None,
         typer.Option(min=1, metavar="N", help="Splitting costs more across hosts.", show_default="all"),
@@ -36,20 +37,20 @@ def plan(
             min=1, metavar="N", help="Most steps to plan.", show_default="all of a file, 1 of a distribution"
         ),
     ] = None,
-    max_length: shared.MaxLengthOption = None,
-    tokenizer: shared.TokenizerOption = None,
-    seed: shared.SeedOption = 0,
-    plugin: shared.PluginOption = None,
+    max_length: options.MaxLengthOption = None,
+    tokenizer: options.TokenizerOption = None,
+    seed: options.SeedOption = 0,
+    plugin: options.PluginOption = None,
     as_json: Annotated[bool, typer.Option("--json", help="One line of JSON for each step.")] = False,
 ) -> None:
     """Show each rank's microbatches. Each run of consecutive lengths makes a step."""
     from odc.balance import Workload, make_plan
 
     load_plugins(plugin or [])
-    [(policy, planner)] = shared.create_policies([policy], partitioner, refine).items()
-    cost_model = shared.create_cost(cost, crossover)
-    rank_speeds = shared.for_all_ranks(shared.parse_speeds(speeds, "--speeds", ranks), ranks)
-    samples = shared.open_source(source, tokenizer, max_length)
+    [(policy, planner)] = options.create_policies([policy], partitioner, refine).items()
+    cost_model = options.create_cost(cost, crossover)
+    rank_speeds = options.for_all_ranks(options.parse_speeds(speeds, "--speeds", ranks), ranks)
+    samples = options.open_source(source, tokenizer, max_length)
     cap = samples.token_cap(microbatch_tokens, ranks if planner.splits else 1)
     hosts = tuple(rank // (ranks_per_host or ranks) for rank in range(ranks))
     batch = global_batch_size or 4 * ranks
@@ -66,11 +67,15 @@ def plan(
 
 def _as_json(plan: "Plan", workload: "Workload") -> str:
     ranks: list[list[list[dict[str, Any]]]] = [[] for _ in plan.ranks]
-    for split in plan.splits:
-        costs = workload.costs_of_parts(split)
-        for rank, cost, spans in zip(split.ranks, costs, split.spans, strict=True):
-            ranks[rank].append([{"sample": split.sample, "share": cost / sum(costs), "spans": spans}])
-    for rank, microbatches in enumerate(plan.ranks):
+    for shared in plan.shared:
+        pieces: dict[int, list[dict[str, Any]]] = {rank: [] for rank in shared.parts}
+        for split in shared.splits:
+            costs = workload.costs_of_parts(split)
+            for rank, cost, spans in zip(split.ranks, costs, split.spans, strict=True):
+                pieces[rank].append({"sample": split.sample, "share": cost / sum(costs), "spans": spans})
+        for rank, parts in pieces.items():
+            ranks[rank].append(parts + [{"sample": sample, "share": 1.0} for sample in shared.filler[rank]])
+    for rank, microbatches in enumerate(plan.solo):
         ranks[rank] += [[{"sample": sample, "share": 1.0} for sample in each] for each in microbatches]
     return json.dumps({"ranks": ranks})
 
@@ -82,15 +87,19 @@ def _as_text(step: int, plan: "Plan", workload: "Workload") -> str:
     lines = [
         f"\nStep {step}: {timeline.idle:.0%} idle under ODC",
         "rank  busy  microbatches, as [sample:tokens]"
-        + (" or, if split, <sample:its part of tokens>" if plan.splits else ""),
+        + (", with <sample:its part of tokens> if split" if plan.splits else ""),
     ]
-    parts: list[list[str]] = [[] for _ in plan.ranks]
-    for split in plan.splits:
-        for rank, tokens in zip(split.ranks, split.tokens, strict=True):
-            parts[rank].append(f"<{split.sample}:{tokens} of {workload.lengths[split.sample]}>")
-    for rank, microbatches in enumerate(plan.ranks):
-        packed = (" ".join(f"{s}:{workload.lengths[s]}" for s in microbatch) for microbatch in microbatches)
-        busy = timeline.busy[rank] / timeline.duration
-        work = " ".join([*parts[rank], *(f"[{each}]" for each in packed)])
-        lines.append(f"{rank:4}  {busy:4.0%}  {work}".rstrip())
+
+    def whole(samples: Iterable[int]) -> list[str]:
+        return [f"{sample}:{workload.lengths[sample]}" for sample in samples]
+
+    rows: list[list[list[str]]] = [[] for _ in plan.ranks]
+    for shared in plan.shared:
+        for rank, parts in shared.parts.items():
+            sizes = {sample: sum(stop - start for start, stop in part) for sample, part in parts.items()}
+            pieces = [f"<{sample}:{size} of {workload.lengths[sample]}>" for sample, size in sizes.items()]
+            rows[rank].append(pieces + whole(shared.filler[rank]))
+    for rank, microbatches in enumerate(plan.solo):
+        work = " ".join(f"[{' '.join(each)}]" for each in (*rows[rank], *map(whole, microbatches)))
+        lines.append(f"{rank:4}  {timeline.busy[rank] / timeline.duration:4.0%}  {work}".rstrip())
     return "\n".join(lines)

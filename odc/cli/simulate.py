@@ -18,7 +18,7 @@ from odc.registry import load_plugins
 
 if TYPE_CHECKING:
     from odc.balance import CostModel, Policy, Workload
-    from odc.balance.compare import Comparison
+    from odc.balance.simulate.compare import Comparison
 
 # By default a simulation has this many steps, or fewer where they would hold more than this many samples.
 DEFAULT_STEPS, DEFAULT_SAMPLES = 200, 16_384
@@ -82,7 +82,7 @@ class Setting:
         return shared.for_all_ranks(self.true_speeds or self.speeds, self.ranks)
 
     def run(self) -> "Comparison":
-        from odc.balance.compare import compare
+        from odc.balance.simulate.compare import compare
 
         return compare(self.workloads(), self.policies, steal=self.steal, true_speeds=self.real_speeds)
 
@@ -172,7 +172,9 @@ def simulate(
     if global_batch_size and samples_per_rank:
         raise UsageError("--global-batch-size and --samples-per-rank both set the batch size: give one.")
     load_plugins(plugin or [])
-    policies = shared.create_policies(policy or list(POLICIES.entries()), partitioner, refine)
+    policies = shared.create_policies(
+        policy or [name for name in POLICIES.entries() if name != "auto"], partitioner, refine
+    )
     cost_model = shared.create_cost(cost, crossover)
     samples = shared.open_source(source, tokenizer, max_length)
     cap = samples.token_cap(microbatch_tokens)
@@ -299,7 +301,7 @@ def _report(setting: Setting, comparison: "Comparison", sweeps: dict[Sweep, _Poi
 def _draw(
     folder: Path, setting: Setting, comparison: "Comparison", sweeps: dict[Sweep, _Points]
 ) -> list[Path]:
-    from odc.balance.drawing import draw_sweeps, draw_timelines
+    from odc.balance.simulate.drawing import draw_sweeps, draw_timelines
 
     timeline = draw_timelines(comparison.timelines, xlabel="Simulated time, in units of the cost model")
     timeline.suptitle(f"{setting.describe()}, step {comparison.typical_step + 1}", fontsize=8, wrap=True)

@@ -20,7 +20,7 @@ def train(
 
     Starts launch.ranks local ranks, or joins those of torchrun, mpirun or srun.
     """
-    from odc.training.launch import launch
+    from odc.training.main import launch
 
     raise typer.Exit(launch(settings or [], dry_run))
 
@@ -35,8 +35,8 @@ def data(
     Prints lengths, what is cut or dropped, and samples with their trained tokens marked.
     """
     from odc.cli.data_report import show
-    from odc.training.config import Config
-    from odc.training.config_file import read_arguments
+    from odc.training.config.text import read_arguments
+    from odc.training.config.tree import Config
     from odc.training.inputs import load_inputs
 
     inputs = load_inputs(Config.from_dict(read_arguments(settings or [])))

@@ -58,21 +58,37 @@ class Group:
 
     def exchange(self, value: Any) -> list[Any]:
         """Every rank's `value`, in rank order. Collective. Values travel as JSON: nothing is unpickled."""
-        everyone = self._exchange_with_all(value)
+        return list(map(json.loads, self.exchange_bytes(json.dumps(value).encode())))
+
+    def exchange_bytes(self, message: bytes) -> list[bytes]:
+        """Every rank's `message`, in rank order. Collective."""
+        everyone = self._bytes_of_all(message)
         return [everyone[member] for member in self.members]
 
-    def _exchange_with_all(self, value: Any) -> list[Any]:
-        """Each text goes behind its length, so that short ones take one collective."""
-        text = json.dumps(value).encode()
-        messages = self._all_gather(len(text).to_bytes(8) + text, _USUAL_BYTES)
-        lengths = [int.from_bytes(message[:8]) for message in messages]
+    def _bytes_of_all(self, message: bytes) -> list[bytes]:
+        """Each message goes behind its length, so that short ones take one collective."""
+        if self.process_group.size() == 1:
+            return [message]
+        messages = self._all_gather(len(message).to_bytes(8) + message, _USUAL_BYTES)
+        lengths = [int.from_bytes(each[:8]) for each in messages]
         if 8 + max(lengths) > _USUAL_BYTES:
-            messages = self._all_gather(bytes(8) + text, 8 + max(lengths))
-        return [json.loads(message[8 : 8 + n]) for message, n in zip(messages, lengths, strict=True)]
+            messages = self._all_gather(bytes(8) + message, 8 + max(lengths))
+        return [each[8 : 8 + length] for each, length in zip(messages, lengths, strict=True)]
+
+    def _exchange_with_all(self, value: Any) -> list[Any]:
+        return list(map(json.loads, self._bytes_of_all(json.dumps(value).encode())))
+
+    def total(self, values: torch.Tensor) -> torch.Tensor:
+        """The sum of `values` over the whole process group, in host memory. Collective."""
+        dist.all_reduce(values := values.to(self._wire, copy=True), group=self.process_group)
+        return values.cpu()
+
+    @property
+    def _wire(self) -> torch.device:
+        return torch.device("cpu") if "gloo" in dist.get_backend_config(self.process_group) else self.device
 
     def _all_gather(self, message: bytes, nbytes: int) -> list[bytes]:
-        device = "cpu" if "gloo" in dist.get_backend_config(self.process_group) else self.device
-        mine = torch.frombuffer(bytearray(message[:nbytes].ljust(nbytes)), dtype=torch.uint8).to(device)
+        mine = torch.frombuffer(bytearray(message[:nbytes].ljust(nbytes)), dtype=torch.uint8).to(self._wire)
         everyone = [torch.empty_like(mine) for _ in range(self.process_group.size())]
         dist.all_gather(everyone, mine, self.process_group)
         return [each.cpu().numpy().tobytes() for each in everyone]

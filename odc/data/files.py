@@ -1,10 +1,10 @@
 """Finds the files that a path names, and reads their rows."""
 
-import codecs
 import contextlib
 import glob
 import gzip
 import io
+import json
 import re
 import zlib
 from collections.abc import Callable, Iterator
@@ -91,7 +91,7 @@ def read_rows(file: Path, is_column: Callable[[str], bool]) -> Iterator[Row]:
             if head.startswith(b"PAR1") or _suffix(file) in (".parquet", ".pq"):
                 yield from read_parquet(raw, str(file))
                 return
-            encoding = _encoding(head)
+            encoding = json.detect_encoding(head)
             # The readers refuse the escapes, and can then name the line.
             text: TextIO = io.TextIOWrapper(raw, encoding, errors="surrogateescape")
             if _suffix(file) in _TABLES:
@@ -108,13 +108,3 @@ def _head(raw: Any) -> bytes:
     head = raw.read(256)
     raw.seek(0)
     return head
-
-
-def _encoding(head: bytes) -> str:
-    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    if head[:2].count(0) == 1:  # No mark, but the first character is ASCII in two bytes.
-        return "utf-16-le" if head[0] else "utf-16-be"
-    return "utf-8-sig"

@@ -4,36 +4,31 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import nn
 
 from odc.errors import UsageError
-from odc.models.exporting import Tensors, export_adapter, export_model
-from odc.models.head import Head
+from odc.kernels.head import Head
+from odc.models.capabilities import Capabilities, FlopCounts
 from odc.models.lora import Adapters, Lora, Site
 from odc.models.packing import Packed
-from odc.models.shards import Shard, shards_of
+from odc.models.recompute import Footprint, Fused
+from odc.models.weights.exporting import Tensors, export_adapter, export_model
+from odc.models.weights.shards import Shard, shards_of
 from odc.registry import Registry
 
 ORIGIN = "_name_or_path"
 """The key under which a family's config has the hub id or folder that it came from, as in transformers."""
 
 
-@dataclass(frozen=True)
-class Flops:
-    """Forward and backward of a sample of n tokens take `per_token * n + per_token_squared * n²`."""
+class TokenLimits(NamedTuple):
+    """The most tokens that a run's microbatches hold, and that a split sample has (0 if none is split)."""
 
-    per_token: float
-    per_token_squared: float
-
-    @property
-    def crossover(self) -> float:
-        """The length at which attention costs as much as everything else."""
-        return self.per_token / self.per_token_squared
+    microbatch: int
+    split_sample: int
 
 
 class LanguageModel(nn.Module, ABC):
@@ -43,17 +38,23 @@ class LanguageModel(nn.Module, ABC):
     or `initialize`. These and `export` work on plain parameters too.
     """
 
-    splits_samples: ClassVar[bool] = False
+    has_fused_kernels: ClassVar[bool] = False
+    """Whether it follows `fused`, and has a `footprint`."""
+    fused: Fused | None = None
+    """Set it to run on fused kernels. The parameters stay as they are."""
+    splits_samples: bool = False
     """Whether training may give it parts of samples, with `Packed.attention` to join them."""
 
     vocab_size: int
     max_length: int | None
     """The longest sample that the model can take, where its positions set a limit."""
-    flops: Flops
+    flops: FlopCounts
     activations_per_token: int
     """About how many numbers forward keeps for backward, without recomputation."""
     keys_and_values_per_token: int
     """How many numbers a layer's keys and values have, where `splits_samples` holds."""
+    whole_because: str = "its family does not set `splits_samples`"
+    """Why samples are not split, if they are not."""
     unpacked_because: str | None = None
     """Why samples run one at a time, if they do. Each unit then runs, and is gathered, once a sample."""
     recompute: bool = False
@@ -63,6 +64,16 @@ class LanguageModel(nn.Module, ABC):
     origin: str | None = None
     """The source's hub id or folder, which an exported adapter names as its base."""
     adapters: Adapters | None = None
+
+    @property
+    def capabilities(self) -> Capabilities:
+        return Capabilities(
+            keys_and_values_per_token=self.keys_and_values_per_token if self.splits_samples else 0,
+            whole_because=self.whole_because,
+            vocab_size=self.vocab_size,
+            max_length=self.max_length,
+            flops=self.flops,
+        )
 
     def forward(self, batch: Packed, *, temperature: float = 1.0, logits: bool = False) -> torch.Tensor:
         """The fp32 log-probability of each of `batch.targets`, from logits divided by `temperature`.
@@ -138,6 +149,13 @@ class LanguageModel(nn.Module, ABC):
             folder, [{name: shards[name] for name in group} for group in groups], convert, dtype, documents
         )
 
+    def footprint(self, device: torch.device, dtype: torch.dtype) -> Footprint:
+        """Estimates the memory that microbatches take on fused kernels."""
+        raise UsageError(f"{type(self).__name__} has no fused kernels. Set train.kernels=plain.")
+
+    def preload_kernels(self, dtype: torch.dtype, limits: TokenLimits) -> None:
+        """Load the GPU kernels that microbatches will need. By default they load as they are met."""
+
     def _base_shards(self) -> dict[str, Shard]:
         adapters = self.adapters.stored_names if self.adapters else {}
         return {name: shard for name, shard in shards_of(self).items() if name not in adapters}
@@ -146,7 +164,7 @@ class LanguageModel(nn.Module, ABC):
 
     @abstractmethod
     def hidden_states(self, batch: Packed) -> torch.Tensor:
-        """What the head takes, as (tokens, width). Attention goes through `attend`."""
+        """What the head takes, as (tokens, width). Attention goes through `batch.attend`."""
 
     @abstractmethod
     def output_head(self) -> Head:

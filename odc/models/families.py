@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from odc.errors import UsageError
-from odc.models.architecture import CLASS_NAMES
 from odc.models.base import MODELS, LanguageModel, ModelFamily
-from odc.models.gpt import Gpt
+from odc.models.gpt.architecture import CLASS_NAMES
+from odc.models.gpt.model import Gpt
 
 
 @MODELS.register("auto")
@@ -44,6 +44,6 @@ class TransformersFamily(ModelFamily):
     """Whether to run Python files that come with the model."""
 
     def build(self, config: dict[str, Any]) -> LanguageModel:
-        from odc.models.wrapped.model import Wrapped
+        from odc.models.transformers.model import Wrapped
 
         return Wrapped(config, self.trust_remote_code)

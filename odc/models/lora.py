@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from odc.errors import UsageError, suggest
-from odc.models.shards import Shard
+from odc.models.weights.shards import Shard
 
 
 @dataclass(frozen=True)

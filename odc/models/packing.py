@@ -2,34 +2,22 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Self
 
 import numpy as np
 import torch
 
 from odc.errors import UsageError
-
-if TYPE_CHECKING:
-    from odc.models.attention import Kernel
+from odc.kernels.attention import Kernel
+from odc.kernels.layout import Layout, Segments
+from odc.kernels.transfer import send
 
 UNTRAINED = -100
 """The label of a token that takes no part in the loss, as in transformers."""
 
-Attention = Callable[["Kernel", torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
+ONE_UNTRAINED_TOKEN = np.zeros(1, np.int64), np.full(1, UNTRAINED)
+
+Attention = Callable[[Kernel, torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
 """Takes a layer's kernel and its queries, keys and values, and returns the layer's attention output."""
-
-
-@dataclass(frozen=True)
-class Segments:
-    """Runs of tokens laid end to end."""
-
-    lengths: tuple[int, ...]
-    boundaries: torch.Tensor
-    """Where each starts, then the total, as int32."""
-
-    @classmethod
-    def of(cls, lengths: Sequence[int], device: torch.device) -> Self:
-        return cls(tuple(lengths), send(np.cumsum([0, *lengths]), device, torch.int32))
 
 
 @dataclass
@@ -53,11 +41,21 @@ class Packed:
     attention: Attention | None = None
     """Called by each layer in place of its kernel, and again by recomputation."""
     largest_part: int | None = None
-    """Of a split sample, the most tokens that any rank holds, if that is known."""
+    """If ranks share the microbatch, the most tokens that any of them holds."""
+    most_keys: int | None = None
+    """Likewise, the most keys that the spans of any of them attend to, added up over the spans."""
 
     @property
     def segments(self) -> Segments:
         return Segments(self.lengths, self.boundaries)
+
+    def attend(
+        self, kernel: Kernel, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor
+    ) -> torch.Tensor:
+        """What a model's layers call for attention. Tensors are (tokens, heads, head size)."""
+        if self.attention is not None:
+            return self.attention(kernel, query, key, value)
+        return kernel.on_layout(query, key, value, Layout(self.segments))
 
     def sum_by_sample(self, values: torch.Tensor) -> torch.Tensor:
         """Each sample's sum, in fp64, of `values`, which has one number for each of `targets`."""
@@ -78,23 +76,34 @@ def pack(
     With `spans`, only those tokens of each sample are packed, with the positions and targets that they have
     in the whole. `attention` must then supply the keys and values that come before them.
     """
-    samples = samples or [(np.zeros(1), np.full(1, UNTRAINED))]
-    spans = spans or [range(len(input_ids)) for input_ids, _ in samples]
-    if attention is None and any(span.start for span in spans):
+    samples = samples or [ONE_UNTRAINED_TOKEN]
+    if attention is None and any(span.start for span in spans or ()):
         raise UsageError("A span that starts inside its sample needs `attention` to supply the earlier keys.")
-    tokens, successors = [], []
-    for (input_ids, labels), span in zip(samples, spans, strict=True):
-        if span.step != 1 or not 0 <= span.start < span.stop <= len(input_ids):
-            raise UsageError(f"{span} is not a run of tokens in a sample of {len(input_ids)}.")
-        tokens.append(input_ids[span.start : span.stop])
-        following = np.asarray(labels[span.start + 1 : span.stop + 1], dtype=np.int64)
-        successors.append(np.append(following, UNTRAINED)[: len(span)])
+    spans = spans or [range(len(input_ids)) for input_ids, _ in samples]
+    return pack_spans(samples, [[span] for span in spans], device, attention)
+
+
+def pack_spans(
+    samples: Sequence[tuple[np.ndarray, np.ndarray]],
+    spans: Sequence[Sequence[range]],
+    device: torch.device,
+    attention: Attention | None,
+) -> Packed:
+    """Like `pack`, with any number of spans from each sample."""
+    tokens, positions, successors = [], [], []
+    for (input_ids, labels), runs in zip(samples, spans, strict=True):
+        for run in runs:
+            if run.step != 1 or not 0 <= run.start < run.stop <= len(input_ids):
+                raise UsageError(f"{run} is not a run of tokens in a sample of {len(input_ids)}.")
+        positions.append(here := np.concatenate([np.arange(run.start, run.stop) for run in runs]))
+        tokens.append(np.asarray(input_ids)[here])
+        successors.append(np.append(np.asarray(labels, np.int64), UNTRAINED)[here + 1])
     shifted = np.concatenate(successors)
     rows = np.flatnonzero(shifted != UNTRAINED)
-    segments = Segments.of([len(span) for span in spans], device)
+    segments = Segments.of([len(each) for each in tokens], device)
     return Packed(
         input_ids=send(np.concatenate(tokens), device),
-        positions=send(np.concatenate([np.arange(span.start, span.stop) for span in spans]), device),
+        positions=send(np.concatenate(positions), device),
         boundaries=segments.boundaries,
         lengths=segments.lengths,
         rows=send(rows, device),
@@ -103,9 +112,3 @@ def pack(
         longest_sample=max(len(input_ids) for input_ids, _ in samples),
         attention=attention,
     )
-
-
-def send(values: np.ndarray, device: torch.device, dtype: torch.dtype = torch.int64) -> torch.Tensor:
-    tensor = torch.from_numpy(values).to(dtype)
-    # From pageable memory the copy would wait for the GPU, and the host would stop running ahead.
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor

@@ -8,9 +8,11 @@ import numpy as np
 import torch
 
 from odc.errors import OdcError, UsageError
+from odc.kernels.layout import Segments
+from odc.kernels.transfer import send
 from odc.models.base import LanguageModel
-from odc.models.cache import Cache
-from odc.models.packing import UNTRAINED, Packed, Segments, pack, send
+from odc.models.kv_cache import Cache
+from odc.models.packing import UNTRAINED, Packed, pack
 
 
 @dataclass(frozen=True)

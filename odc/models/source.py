@@ -9,9 +9,9 @@ from typing import Any, Self
 import torch
 
 from odc.errors import UsageError, suggest
-from odc.models.architecture import GPT2_KEYS
 from odc.models.base import MODELS, ORIGIN, LanguageModel, ModelFamily
-from odc.models.config import read_json
+from odc.models.gpt.architecture import GPT2_KEYS
+from odc.models.hf_config import read_json
 from odc.models.lora import Lora
 from odc.models.presets import PRESETS, SIZED_BY_TOKENIZER
 

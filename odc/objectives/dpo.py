@@ -12,8 +12,8 @@ from pydantic import Field
 
 from odc.data import DataOptions, Dataset, Pair
 from odc.data.dataset import Kind
+from odc.kernels.transfer import send
 from odc.models import LanguageModel
-from odc.models.packing import send
 from odc.objectives.base import OBJECTIVES, Batch, Feed, Objective, Packer, Services, Task, check_positions
 
 _SIDES = ("chosen", "rejected")

@@ -6,12 +6,11 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
-import torch.distributed as dist
 
 from odc.data import Sample
 from odc.data.dataset import count_targets
+from odc.kernels.transfer import send
 from odc.models import LanguageModel, Packed
-from odc.models.packing import send
 from odc.objectives.base import Batch, Packer, Services
 
 _LEAST_DEVIATION = 1e-6
@@ -122,10 +121,8 @@ def log_probs_of(
     """A value for `Experience.old` or `Experience.reference`. Collective."""
     batch = _LogProbs(experience, temperature, services.group.device)
     services.forward(batch, reference=reference)
-    values = batch.values.cpu()
     # One rank has computed each entry and the others hold zero, so the sum is exact.
-    dist.all_reduce(values, group=services.group.process_group)
-    return values.numpy()
+    return services.group.total(batch.values).numpy()
 
 
 class ClippedBatch(_Tokens):

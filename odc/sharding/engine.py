@@ -94,7 +94,8 @@ class Engine:
     def __init__(
         self, model: nn.Module, units: list[Unit], reduce: str, exchange: Exchange | None, lockstep: bool
     ) -> None:
-        self._model = model
+        self.model = model
+        """The module that was attached."""
         self._units = units
         self._reduce = reduce
         self._exchange = exchange
@@ -104,6 +105,8 @@ class Engine:
         """Whether every rank must run the same number of microbatches, as under "collective"."""
         self.connection: Connection | None = exchange.connection if exchange else None
         """The open transport, for one-sided work of your own. None on one rank and under "collective"."""
+        self.stays_in_hosts = exchange is None or exchange.stays_in_hosts
+        """Whether a microbatch's weights and gradients keep off the network."""
 
     @contextmanager
     def step(self) -> Iterator[None]:
@@ -112,8 +115,7 @@ class Engine:
         A `.grad` that was not cleared is added to. Its memory is reused by the next step, so clone
         a gradient to keep it. An exception that leaves the block fails the step on every rank.
         """
-        if self._refusal:
-            raise UsageError(self._refusal)
+        self.check_ready()
         self._refusal = "Steps cannot be nested."
         try:
             with ExitStack() as stack:
@@ -140,6 +142,11 @@ class Engine:
                 "with gradient sync off. Call set_requires_gradient_sync(True) before it."
             )
 
+    def check_ready(self) -> None:
+        """Raise UsageError unless a step can begin. It communicates nothing."""
+        if self._refusal:
+            raise UsageError(self._refusal)
+
     def close(self) -> None:
         """Release the transport. Every rank calls it. The model and its gradients stay usable."""
         self._refusal = "The engine is closed."
@@ -147,7 +154,7 @@ class Engine:
         if exchange:
             exchange.close()
             if self._step_failed:
-                forget_step(self._model, self._units)
+                forget_step(self.model, self._units)
 
     def __enter__(self) -> Self:
         return self

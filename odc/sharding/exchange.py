@@ -2,6 +2,7 @@
 
 import hashlib
 import time
+from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack, closing, nullcontext
 from itertools import zip_longest
@@ -40,6 +41,9 @@ class Exchange:
             self.connection = cleanup.enter_context(closing(transport.connect(group)))
             if self._watchdog:
                 self._watchdog.tell = self.connection.abort
+            self.stays_in_hosts = sharding.stays_in_hosts(
+                group.size, min(Counter(self.connection.hosts).values())
+            )
             self._store = sharding.open(self.connection, accumulator, sizes)
             cleanup.callback(self._store.close)
             check = _checking_now_and_then(self.connection)

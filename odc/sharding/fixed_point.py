@@ -26,6 +26,9 @@ _BOUND_RESOLUTION = 2.0**-24  # Multiples of it add up exactly in fp64, so in an
 class FixedPoint(Sharding):
     inner: Sharding
 
+    def stays_in_hosts(self, ranks: int, ranks_per_host: int) -> bool:
+        return self.inner.stays_in_hosts(ranks, ranks_per_host)
+
     def open(self, connection: Connection, accumulator: Accumulator, units: Sequence[UnitSize]) -> Store:
         return FixedPointStore(connection, self.inner.open(connection, _Integers(accumulator), units), units)
 

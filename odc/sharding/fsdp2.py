@@ -55,6 +55,10 @@ class Parameter:
         local = self._state.sharded_param.to_local().detach()
         return local.to(self._state.param_dtype or local.dtype).flatten().view(torch.uint8)
 
+    @property
+    def compute_dtype(self) -> torch.dtype:
+        return self._state.mp_policy.param_dtype or self.sharded.dtype
+
     def gathered_nbytes(self) -> int:
         return self.padded_numel * (self._state.param_dtype or self.sharded.dtype).itemsize
 

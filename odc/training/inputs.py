@@ -5,14 +5,15 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+from odc.balance import longest_sample
 from odc.data import Batches, Dataset, Tokenizer, load_dataset, load_tokenizer
 from odc.data.demo import write_demo
 from odc.data.tokenizer import has_tokenizer
 from odc.errors import UsageError
 from odc.models import MODELS, LanguageModel, ModelSource
 from odc.objectives import Task
-from odc.training.config import Config
-from odc.training.splitting import check_fits, may_split
+from odc.training.config.sections import ModelOptions
+from odc.training.config.tree import Config
 
 DEMO_PRESET = "small"
 DEMO_STEPS = 60
@@ -34,8 +35,8 @@ def load_inputs(config: Config) -> Inputs:
     """Quick the second time, since downloads and tokens are cached. Runs no collective."""
     if config.is_demo:
         config = _with_demo(config)
-    source, tokenizer = _source_and_tokenizer(config)
-    model = build_model(config, source)
+    source, tokenizer = _source_and_tokenizer(config.model)
+    model = build_model(config.model, source)
     data, train, objective = config.data, config.train, config.objective
     _check_model(config, model)
     kind = objective.kind(data)
@@ -54,21 +55,30 @@ def load_inputs(config: Config) -> Inputs:
     inputs = Inputs(**vars(task), steps=steps, longest=objective.longest_item(task))
     # What splitting can place depends on the number of ranks.
     if train.microbatch_tokens != "auto" and not may_split(config, model):
-        check_longest(inputs, train.microbatch_tokens, sharers=1)
+        check_longest(inputs, train.microbatch_tokens, max_split_ranks=1)
     return inputs
 
 
-def build_model(config: Config, source: ModelSource) -> LanguageModel:
+def build_model(options: ModelOptions, source: ModelSource) -> LanguageModel:
     """On the meta device."""
-    return source.build(MODELS.create(config.model.type, "model.type"), config.model.lora)
+    return source.build(MODELS.create(options.type, "model.type"), options.lora)
 
 
-def check_longest(inputs: Inputs, microbatch_tokens: int, sharers: int) -> None:
-    """`sharers` is how many ranks can share a sample."""
-    try:
-        check_fits(inputs.longest, microbatch_tokens, sharers)
-    except UsageError as error:
-        raise UsageError(f"{error}{_HOW_ITEMS_COUNT.get(inputs.train.kind, '')}") from None
+def may_split(config: Config, model: LanguageModel) -> bool:
+    return config.policy.splits and config.objective.splits_samples and model.splits_samples
+
+
+def check_longest(inputs: Inputs, microbatch_tokens: int, max_split_ranks: int) -> None:
+    if inputs.longest > longest_sample(max_split_ranks, microbatch_tokens):
+        where = (
+            f" on each of {max_split_ranks} ranks"
+            if max_split_ranks > 1
+            else ", and this run cannot split it"
+        )
+        raise UsageError(
+            f"A sample has {inputs.longest} tokens, more than train.microbatch_tokens={microbatch_tokens}{where}. "
+            f"Raise that limit, or lower data.max_length.{_HOW_ITEMS_COUNT.get(inputs.train.kind, '')}"
+        )
 
 
 def _with_demo(config: Config) -> Config:
@@ -82,8 +92,7 @@ def _with_demo(config: Config) -> Config:
     )
 
 
-def _source_and_tokenizer(config: Config) -> tuple[ModelSource, Tokenizer | None]:
-    options = config.model
+def _source_and_tokenizer(options: ModelOptions) -> tuple[ModelSource, Tokenizer | None]:
     tokenizer = None if options.tokenizer is None else load_tokenizer(options.tokenizer)
     if options.path is not None:
         source = ModelSource.from_path(options.path)

@@ -4,7 +4,7 @@ import inspect
 import math
 import pkgutil
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
@@ -12,6 +12,7 @@ import torch
 from pydantic import Field, NonNegativeInt
 from torch import nn
 from torch.distributed.tensor import DTensor
+from torch.optim.lr_scheduler import LambdaLR
 
 from odc.errors import UsageError
 from odc.registry import Registry
@@ -22,21 +23,31 @@ Groups = list[dict[str, Any]]
 
 
 @dataclass(frozen=True)
-class Schedule:
-    """The keys of `optim:` that every optimizer shares."""
+class OptimOptions:
+    """The `optim:` section of a config."""
 
+    type: Any
+    """The `Optimizer`, with the section's other keys as its options."""
     lr: NonNegative = 1e-5
     weight_decay: NonNegative = 0.0
     schedule: Literal["cosine", "linear", "constant"] = "cosine"
     warmup_steps: NonNegativeInt = 0
 
     def lr_at(self, step: int, steps: int) -> float:
-        """For `step` of `steps`, counted from 1. No step has a rate of zero."""
+        """The rate for `step` of `steps`, counted from 1. No step has a rate of zero."""
+        return self.lr * self._share_at(step, steps)
+
+    def lr_scheduler(self, optimizer: torch.optim.Optimizer, first: int, steps: int) -> LambdaLR:
+        """For the steps from `first` on. It scales each group's own rate."""
+        return LambdaLR(optimizer, lambda done: self._share_at(min(first + done, steps), steps))
+
+    def _share_at(self, step: int, steps: int) -> float:
         if step <= self.warmup_steps:
-            return self.lr * step / self.warmup_steps
+            return step / self.warmup_steps
         done = (step - 1 - self.warmup_steps) / (steps - self.warmup_steps)
-        shares = {"cosine": (1 + math.cos(math.pi * done)) / 2, "linear": 1 - done, "constant": 1.0}
-        return self.lr * shares[self.schedule]
+        return {"cosine": (1 + math.cos(math.pi * done)) / 2, "linear": 1 - done, "constant": 1.0}[
+            self.schedule
+        ]
 
     def groups(self, parameters: Iterable[nn.Parameter]) -> Groups:
         """Matrices decay; biases and norms do not."""
@@ -58,7 +69,26 @@ class Optimizer(ABC):
         optimizer.step()
 
 
-OPTIMIZERS: Registry[Optimizer] = Registry("optimizer", Optimizer)
+class _Optimizers(Registry[Optimizer]):
+    """Besides a registered name, `type` may be the import path of an optimizer class."""
+
+    def create(self, choice: Any, where: str = "", siblings: type | None = None) -> Optimizer:
+        path = choice.get("type") if isinstance(choice, Mapping) else None
+        if not (isinstance(path, str) and ("." in path or ":" in path)):
+            return super().create(choice, where, siblings)
+        imported = Imported(path, {key: value for key, value in choice.items() if key != "type"})
+        imported.build(
+            [{"params": [nn.Parameter(torch.zeros(1, 1))]}], OptimOptions.lr
+        )  # To fail now, if at all.
+        return imported
+
+    def describe(self, entry: Optimizer) -> dict[str, Any]:
+        return (
+            {"type": entry.path, **entry.options} if isinstance(entry, Imported) else super().describe(entry)
+        )
+
+
+OPTIMIZERS: Registry[Optimizer] = _Optimizers("optimizer", Optimizer)
 
 
 @OPTIMIZERS.register("adamw")
@@ -67,9 +97,8 @@ class AdamW(Optimizer):
     """PyTorch's fused AdamW."""
 
     betas: tuple[Fraction, Fraction] = (0.9, 0.999)
-    eps: Annotated[float, Field(gt=0, allow_inf_nan=False)] = (
-        1e-8  # At 0, a zero gradient gives a NaN weight.
-    )
+    eps: Annotated[float, Field(gt=0, allow_inf_nan=False)] = 1e-8
+    """At 0, a zero gradient would give a NaN weight."""
 
     def build(self, groups: Groups, lr: float) -> torch.optim.Optimizer:
         return torch.optim.AdamW(groups, lr, self.betas, self.eps, fused=True)
@@ -115,22 +144,6 @@ class Imported(Optimizer):
                 f"optim.type={self.path!r} failed in its first step. It must work on dense DTensors, and "
                 f"need no closure: {error}"
             ) from None
-
-
-def find_optimizer(options: dict[str, Any], schedule: Schedule) -> Optimizer:
-    """From the keys of `optim:` that are not the schedule's."""
-    options = {"type": "adamw"} | options
-    if not (isinstance(path := options["type"], str) and ("." in path or ":" in path)):
-        return OPTIMIZERS.create(options, "optim", siblings=Schedule)
-    imported = Imported(options.pop("type"), options)
-    imported.build(schedule.groups([nn.Parameter(torch.zeros(1, 1))]), schedule.lr)  # To fail now, if at all.
-    return imported
-
-
-def describe_optimizer(optimizer: Optimizer) -> dict[str, Any]:
-    if isinstance(optimizer, Imported):
-        return {"type": optimizer.path, **optimizer.options}
-    return OPTIMIZERS.describe(optimizer)
 
 
 @torch.no_grad()

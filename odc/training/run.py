@@ -9,18 +9,19 @@ import torch.distributed as dist
 
 from odc.comm import Group
 from odc.comm.watchdog import Watchdog
+from odc.launch.attempts import Job
+from odc.launch.signals import Stopped, deferred_signals
+from odc.launch.world import World
 from odc.training.checkpoints import Contents, Saver
 from odc.training.checkpoints.exporting import finish_export
 from odc.training.checkpoints.folder import path_of
-from odc.training.config import Config
+from odc.training.checkpoints.resuming import Start, resume
+from odc.training.config.tree import Config
 from odc.training.inputs import Inputs, load_inputs
-from odc.training.output import Job, Output, check_output
-from odc.training.progress import Display, introduction, warn
-from odc.training.recorder import Recorder
-from odc.training.resuming import Start, resume
-from odc.training.signals import Stopped, deferred_signals
+from odc.training.records.output import Output, check_output
+from odc.training.records.progress import Display, introduction, warn
+from odc.training.records.recorder import Recorder
 from odc.training.trainer import Trainer
-from odc.training.world import World
 
 
 def train(config: Config) -> Path:
@@ -36,14 +37,18 @@ def run_job(config: Config, job: Job, watchdog: Watchdog | None = None) -> Path:
     group, leads = world.group, world.group.rank == 0
     with group.together():
         if leads:
-            check_output(config, job)
+            check_output(config.output, config.checkpoint.resume, job)
         inputs = load_inputs(config)
     with ExitStack() as stack:
         with Trainer(config, inputs, world, watchdog) as trainer:
             contents = Contents(config, inputs, trainer, group)
             # Claimed last, so that a run which is refused leaves no used folder behind.
             with group.together():
-                output = stack.enter_context(closing(Output(config, job))) if leads else None
+                output = (
+                    stack.enter_context(closing(Output(config.output, config.checkpoint.resume, job)))
+                    if leads
+                    else None
+                )
             folder, final = group.exchange(output and [str(output.folder), output.final])[0]
             start = resume(Path(folder), final, config, inputs.steps, contents, group)
             if start is None:
@@ -51,7 +56,7 @@ def run_job(config: Config, job: Job, watchdog: Watchdog | None = None) -> Path:
             signals = stack.enter_context(deferred_signals())
             with group.together():
                 if output:
-                    output.begin()
+                    output.begin(config.to_dict())
                     lines = introduction(config, inputs, world, trainer, start.folder, start.notes)
                     print(*lines, sep="\n", flush=True)
             stopped = _take_steps(config, inputs, trainer, contents, group, start, signals)
@@ -115,7 +120,7 @@ def _export(
     partial, final = folder / "final.partial", folder / "final"
     if output:
         shutil.rmtree(partial, ignore_errors=True)
-    trainer.model.export(partial, trainer.fit.dtype)
+    trainer.model.export(partial, trainer.settings.dtype)
     with group.together():
         if output:
             finish_export(partial, final, inputs.tokenizer)

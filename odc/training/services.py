@@ -11,29 +11,33 @@ import torch
 from odc.comm import Group
 from odc.errors import UsageError
 from odc.models import LanguageModel, Replica
-from odc.objectives import Batch
+from odc.objectives import Batch, Task
 from odc.sharding import Engine
-from odc.training.config import Config
-from odc.training.inputs import Inputs, build_model
-from odc.training.planner import Planner
-from odc.training.runner import Runner
+from odc.training.config.sections import ModelOptions
+from odc.training.inputs import build_model
+from odc.training.passes import Passes
 
 
 class TrainerServices:
     def __init__(
-        self, config: Config, inputs: Inputs, group: Group, engine: Engine, planner: Planner, runner: Runner
+        self,
+        options: ModelOptions,
+        task: Task,
+        needs_reference: bool,
+        group: Group,
+        engine: Engine,
+        passes: Passes,
     ) -> None:
         """Made while the model still has its first weights, also in a run that will resume."""
         self.group = group
-        self._config, self._source, self._model = config, inputs.source, inputs.model
-        self._engine, self._planner, self._runner = engine, planner, runner
-        keeps_copy = config.objective.needs_reference and self._model.adapters is None
+        self._options, self._source, self._model = options, task.source, task.model
+        self._engine, self._passes, self._needs_reference = engine, passes, needs_reference
+        keeps_copy = needs_reference and self._model.adapters is None
         self._first_weights = FirstWeights(self._model) if keeps_copy else None
 
     def forward(self, batch: Batch, *, reference: bool = False) -> dict[str, np.ndarray]:
-        planned = self._planner.plan(batch)
         with self._reference() if reference else nullcontext():
-            return self._runner.run(planned, backward=False).terms
+            return self._passes.run(batch, self._passes.plan(batch), backward=False).terms
 
     def whole_model(self) -> LanguageModel:
         replica = self._replica
@@ -42,10 +46,10 @@ class TrainerServices:
 
     @cached_property
     def _replica(self) -> Replica:
-        return Replica(build_model(self._config, self._source))
+        return Replica(build_model(self._options, self._source))
 
     def _reference(self) -> AbstractContextManager[None]:
-        if not self._config.objective.needs_reference:
+        if not self._needs_reference:
             raise UsageError("The objective asks for the reference model, but `needs_reference` is false.")
         return self._first_weights.in_place() if self._first_weights else self._model.without_adapters()
 

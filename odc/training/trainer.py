@@ -13,26 +13,25 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from odc.balance import Timeline, Workload
+from odc.balance import Timeline
 from odc.balance.plan import checked_speeds
 from odc.comm import ACCUMULATORS
+from odc.comm.transport import Collective
 from odc.comm.watchdog import Watchdog
 from odc.errors import OdcError
+from odc.launch.world import World
+from odc.models.base import TokenLimits
 from odc.objectives import Batch
-from odc.sharding import attach
-from odc.training.config import Config
+from odc.schedule import Scheduler, Step
+from odc.sharding import Engine, attach
+from odc.training.config.tree import Config
 from odc.training.determinism import Seeds, deterministic_kernels
-from odc.training.fit import Fit
 from odc.training.inputs import Inputs, check_longest
+from odc.training.memory_budget import DeviceSettings
 from odc.training.optim import clip, local_gradients
-from odc.training.outcome import Outcome
-from odc.training.parallel import shard_model
-from odc.training.planner import Planned, Planner, priced
-from odc.training.runner import Runner
+from odc.training.passes import Passes, Totals
 from odc.training.services import TrainerServices
-from odc.training.splitting import Splitter
-from odc.training.warmup import load_kernels
-from odc.training.world import World
+from odc.training.sharded_model import shard_model
 
 MOST_SKIPS_IN_A_ROW = 5
 _EVAL_ROWS_PER_RANK = 64  # In one pass. More balance better, but take longer to plan.
@@ -69,52 +68,27 @@ class Trainer:
         self.stateful: dict[str, Stateful] = {}
         """What checkpoints hold besides the model and the optimizer, under names that must never change."""
         checked_speeds(config.balance.speeds, world.group.size)
-        self.fit = Fit.of(config, inputs, world)
-        check_longest(inputs, self.fit.microbatch_tokens, self.fit.sharers)
-        with self.fit.naming_what_to_change():
-            self.model = shard_model(config, inputs, world, self.fit)
-        self.cost = priced(config.cost, self.model, world)
-        self.optimizer = config.optimizer.build(
-            config.schedule.groups(self.model.parameters()), config.schedule.lr
-        )
+        self.settings = settings = DeviceSettings.of(config, inputs, world)
+        check_longest(inputs, settings.microbatch_tokens, settings.max_split_ranks)
         self._seeds = Seeds(config.train.seed if config.train.deterministic else None, world.device)
-        with self.fit.naming_what_to_change(), ExitStack() as stack:
+        with settings.explain_out_of_memory(), ExitStack() as stack:
+            self.model = shard_model(inputs, world, settings, isinstance(config.transport, Collective))
+            self.optimizer = config.optimizer.build(
+                config.optim.groups(self.model.parameters()), config.optim.lr
+            )
             if config.train.deterministic:
                 stack.enter_context(deterministic_kernels(world.group))
-            self._engine = attach(
-                self.model,
-                transport=config.transport,
-                sharding=config.sharding,
-                accumulate=config.accumulator,
-                reduce="sum",  # The loss has one denominator over all ranks.
-                constant_frozen=True,
-                deterministic=config.train.deterministic,
-                timeout_s=config.comm.timeout_s,
-                patience_s=config.comm.patience_s,
-                watchdog=watchdog or True,
+            self._engine = stack.enter_context(self._attach(watchdog))
+            self.scheduler = self._schedule()
+            self._passes = Passes(self.model, self.scheduler, world.group, self._seeds)
+            services = TrainerServices(
+                config.model,
+                inputs,
+                config.objective.needs_reference,
+                world.group,
+                self._engine,
+                self._passes,
             )
-            stack.enter_context(self._engine)
-            connection, tokens, splitter = self._engine.connection, self.fit.microbatch_tokens, None
-            if connection and world.device.type == "cuda":
-                load_kernels(self.model, self.fit, inputs.longest if self.fit.sharers > 1 else 0)
-            if connection and self.fit.sharers > 1:
-                splitter = Splitter(config, connection, self.model, inputs.longest, tokens, self.fit.dtype)
-                stack.callback(splitter.close)
-            self._runner = Runner(
-                self.model, self._engine, world, config.balance.steal, splitter, self._seeds
-            )
-            empty = Workload(
-                lengths=(),
-                ranks=world.group.size,
-                microbatch_tokens=tokens,
-                packing_tokens=self.fit.packing_tokens,
-                cost=self.cost,
-                stealing=config.balance.steal and connection is not None,
-                splittable=splitter is not None,
-                hosts=tuple(connection.hosts) if connection else (),
-            )
-            self._planner = Planner(config.policy, empty, config.balance.speeds, self._engine.lockstep)
-            services = TrainerServices(config, inputs, world.group, self._engine, self._planner, self._runner)
             self._feed = config.objective.feed(inputs, services)
             self._cleanup = stack.pop_all()
         if isinstance(self._feed, Stateful):
@@ -122,6 +96,38 @@ class Trainer:
         self._has_updated = False
         self.skips = 0
         """How many steps in a row have had a non-finite gradient."""
+
+    def _attach(self, watchdog: Watchdog | None) -> Engine:
+        comm = self._config.comm
+        return attach(
+            self.model,
+            transport=comm.transport,
+            sharding=self._config.sharding,
+            accumulate=comm.accumulate,
+            reduce="sum",  # The loss has one denominator over all ranks.
+            constant_frozen=True,
+            deterministic=self._config.train.deterministic,
+            timeout_s=comm.timeout_s,
+            patience_s=comm.patience_s,
+            watchdog=watchdog or True,
+        )
+
+    def _schedule(self) -> Scheduler:
+        balance, settings = self._config.balance, self.settings
+        splits = settings.max_split_ranks > 1
+        if self._engine.connection and self._world.device.type == "cuda":
+            limits = TokenLimits(settings.microbatch_tokens, self._inputs.longest if splits else 0)
+            self.model.preload_kernels(settings.dtype, limits)
+        return Scheduler(
+            self._engine,
+            settings.microbatch_tokens,
+            policy=balance.type,
+            cost=balance.cost,
+            speeds=balance.speeds,
+            steal=balance.steal,
+            split=splits,
+            packing_tokens=settings.packing_tokens,
+        )
 
     @property
     def link(self) -> str:
@@ -141,54 +147,58 @@ class Trainer:
     def steps(self, first: int = 1) -> Iterator[StepResult]:
         """Train from `first` on, yielding each step. Its clipped gradients stay in `.grad` until the next."""
         last, every = self._inputs.steps, self._config.train.eval_every
-        upcoming = None
-        for step in range(first, last + 1):
+        rates, upcoming = self._config.optim.lr_scheduler(self.optimizer, first, last), None
+        for number in range(first, last + 1):
             started = time.perf_counter()
-            with self.fit.naming_what_to_change():
-                planned = upcoming() if upcoming else self._planner.plan(self._batch(step))
-                is_ready = step < last and self._feed.is_ready(step + 1)
-                upcoming = cache(partial(self._planner.plan, self._batch(step + 1))) if is_ready else None
-                result = self._step(step, planned, started, upcoming)
-                if step == last or (every and step % every == 0):
+            with self.settings.explain_out_of_memory():
+                batch, step = upcoming() if upcoming else self._planned(self._batch(number))
+                is_ready = number < last and self._feed.is_ready(number + 1)
+                upcoming = cache(partial(self._planned, self._batch(number + 1))) if is_ready else None
+                result = self._step(number, batch, step, started, upcoming)
+                rates.step()
+                if number == last or (every and number % every == 0):
                     result.metrics.update(self.evaluate())
             yield result
 
-    def _batch(self, step: int) -> Batch:
-        self._seeds.begin(step, "batch")
-        return self._feed.batch(step)
+    def _batch(self, number: int) -> Batch:
+        self._seeds.begin(number, "batch")
+        return self._feed.batch(number)
+
+    def _planned(self, batch: Batch) -> tuple[Batch, Step]:
+        return batch, self._passes.plan(batch)
 
     def _step(
-        self, step: int, planned: Planned, started: float, plan_next: Callable[[], object] | None
+        self, number: int, batch: Batch, step: Step, started: float, plan_next: Callable[[], object] | None
     ) -> StepResult:
         work_started = time.perf_counter()
-        self._seeds.begin(step, f"rank {self._world.group.rank}")
+        self._seeds.begin(number, f"rank {self._world.group.rank}")
         self.optimizer.zero_grad()
-        outcome = self._runner.run(planned, backward=True, meanwhile=plan_next)
-        lr = self._config.schedule.lr_at(step, self._inputs.steps)
-        updated = self._update(outcome.gradient_norm, lr)
-        self._planner.learn(outcome.measurements)
+        totals = self._passes.run(batch, step, backward=True, meanwhile=plan_next)
+        updated = self._update(totals.gradient_norm)
         if self._world.device.type == "cuda":
             torch.cuda.synchronize()
-        ended, batch = time.perf_counter(), planned.batch
 
-        metrics = _means("train", _totals(batch, outcome)) | {
-            "train/grad_norm": outcome.gradient_norm,
-            "train/lr": lr,
+        ended, connection = time.perf_counter(), self._engine.connection
+        assert step.timeline is not None
+        metrics = _means("train", _sums(batch, totals)) | {
+            "train/grad_norm": totals.gradient_norm,
+            "train/lr": self._config.optim.lr_at(number, self._inputs.steps),
             "train/tokens": batch.trained_tokens,
             "time/step_s": ended - started,
             "time/train_s": ended - work_started,
             **{f"time/{phase}_s": seconds for phase, seconds in batch.seconds.items()},
             "perf/tokens_per_s": sum(batch.lengths) / (ended - started),
-            "perf/idle": outcome.timeline.idle,
-            "perf/idle_predicted": planned.idle,
+            "perf/idle": step.timeline.idle,
+            "perf/idle_predicted": step.predicted.idle,
         }
-        if outcome.peak_bytes:
-            metrics["perf/peak_memory_gib"] = outcome.peak_bytes / 2**30
+        if totals.peak_bytes:
+            windows = connection.window_bytes if connection else 0
+            metrics["perf/peak_memory_gib"] = (totals.peak_bytes + windows) / 2**30
         if not updated:
             metrics["train/skipped"] = 1
-        return StepResult(step, metrics, outcome.timeline, work_started)
+        return StepResult(number, metrics, step.timeline, work_started)
 
-    def _update(self, norm: float, lr: float) -> bool:
+    def _update(self, norm: float) -> bool:
         """Every rank has the same `norm`, so all update or all skip."""
         if not math.isfinite(norm):
             self.skips += 1
@@ -199,8 +209,6 @@ class Trainer:
             return False
         self.skips = 0
         clip(local_gradients(self.model), norm, self._config.train.clip_norm)
-        for group in self.optimizer.param_groups:
-            group["lr"] = lr
         if self._has_updated:
             self.optimizer.step()
         else:
@@ -217,16 +225,15 @@ class Trainer:
         self.model.eval()
         for start in rows[::size]:
             batch = self._feed.held_out(rows[start : start + size])
-            outcome = self._runner.run(self._planner.plan(batch), backward=False)
-            for name, total in _totals(batch, outcome).items():
+            for name, total in _sums(batch, self._passes.run(*self._planned(batch), backward=False)).items():
                 totals[name] += total
         self.model.train()
         return _means("eval", totals)
 
 
-def _totals(batch: Batch, outcome: Outcome) -> dict[str, tuple[float, float]]:
+def _sums(batch: Batch, totals: Totals) -> dict[str, tuple[float, float]]:
     """Each metric's sum and denominator."""
-    terms = {name: (values.sum(), batch.denominators[name]) for name, values in outcome.terms.items()}
+    terms = {name: (values.sum(), batch.denominators[name]) for name, values in totals.terms.items()}
     return {**terms, **batch.facts}
 
 

@@ -3,9 +3,9 @@ import statistics
 import pytest
 
 from odc.balance import DISTRIBUTIONS, Plan, Workload, predict
-from odc.balance.compare import compare
 from odc.balance.cost import Flops, Tokens
 from odc.balance.policies import LbMicro, LbMini, LocalSort
+from odc.balance.simulate.compare import compare
 from odc.errors import UsageError
 
 PLAN = Plan.of([[[0], [1]], [[2], [3]], []])

@@ -17,10 +17,10 @@ from odc.balance import (
     make_plan,
     predict,
 )
-from odc.balance.compare import compare
 from odc.balance.conformance import NearOptimalConformance, PolicyConformance, workloads
 from odc.balance.cost import Flops, Tokens
 from odc.balance.policies import LbMini
+from odc.balance.simulate.compare import compare
 from odc.balance.splitting import LbSplit, SplitAll
 from odc.balance.zigzag import cut
 from odc.errors import UsageError
@@ -132,7 +132,7 @@ def test_the_conformance_suite_catches_a_split_that_waits_for_no_rank():
     suite.policy = Stranded()
     with pytest.raises((AssertionError, ExceptionGroup)) as caught:
         suite.test_splits_tile_their_samples_and_cannot_deadlock()
-    assert "can never start" in repr(caught.value)
+    assert "distinct ints below" in repr(caught.value)
 
 
 @pytest.mark.parametrize(
@@ -186,7 +186,7 @@ def test_a_thief_knows_how_long_splits_hold_an_owner():
 
 @pytest.mark.parametrize("ranks", [2, 3, 5])
 def test_a_long_sample_goes_to_just_the_ranks_that_would_idle(ranks):
-    plan = make_plan(LbSplit(), Workload((10_000 * ranks, 10_800, 10_800), ranks + 2, 65_536, Tokens()))
+    plan = make_plan(LbSplit(), Workload((10_000 * ranks, 10_650, 10_650), ranks + 2, 65_536, Tokens()))
     assert [(split.sample, len(split.ranks)) for split in plan.splits] == [(0, ranks)]
 
 
@@ -218,8 +218,9 @@ def test_splits_stay_within_a_host_unless_crossing_pays():
 def test_under_stealing_the_first_split_moves_round_the_ranks(position):
     lengths = tuple(20_000 if sample == position else 10_500 for sample in range(4))
     plan = make_plan(LbSplit(), Workload(lengths, 5, 65_536, Tokens(), stealing=True))
-    assert [split.ranks for split in plan.splits] == [(position, position + 1)]
-    assert plan.ranks[position] == plan.ranks[position + 1] == ()
+    (split,) = plan.splits
+    assert set(split.ranks) == {(position + 3) % 5, (position + 4) % 5}
+    assert not any(plan.ranks[rank] for rank in split.ranks)
 
 
 def test_a_sample_above_the_cap_is_split_up_to_a_microbatch_on_every_rank():
@@ -244,7 +245,8 @@ def test_no_split_could_run_whole_on_any_rank_without_lengthening_the_step(sampl
         plan = make_plan(LbSplit(), workload)
         for split, home in itertools.product(plan.splits, range(8)):
             ranks = [(*rank, (split.sample,)) if r == home else rank for r, rank in enumerate(plan.ranks)]
-            undone = Plan.of(ranks, (each for each in plan.splits if each != split))
+            together = [[sample for sample in each if sample != split.sample] for each in plan.together]
+            undone = Plan.of(ranks, (each for each in plan.splits if each != split), together)
             assert duration(undone, workload) > duration(plan, workload)
 
 
@@ -257,7 +259,7 @@ def test_split_all_uses_every_rank_that_can_have_a_token():
 
 @pytest.mark.parametrize(
     ("samples_per_rank", "idle", "speedup"),
-    [(1, 0.07, 2.6), (2, 0.05, 1.8), (4, 0.03, 1.45), (8, 0.01, 1.25)],
+    [(1, 0.05, 2.7), (2, 0.03, 1.85), (4, 0.02, 1.5), (8, 0.01, 1.25)],
 )
 def test_idle_shares_and_speedups_over_200_steps(samples_per_rank, idle, speedup):
     (outcome,) = compare(longalign(samples_per_rank, 200), {"lb-split": LbSplit()}).outcomes
@@ -277,10 +279,50 @@ def test_no_part_is_predicted_faster_than_a_host_queues_it():
     assert duration(make_plan(SplitAll(), workload), workload) == 400
 
 
-def test_a_split_must_pay_for_the_extra_microbatches():
-    lengths = (1000, 400)
-    assert groups(Workload(lengths, 2, 2000, dataclasses.replace(FREE, overhead_tokens=100)))
-    assert not groups(Workload(lengths, 2, 2000, dataclasses.replace(FREE, overhead_tokens=700)))
+def test_filler_spares_a_split_the_price_of_another_microbatch():
+    workload = Workload((1000, 400), 2, 2000, dataclasses.replace(FREE, overhead_tokens=700))
+    assert duration(make_plan(LbSplit(), workload), workload) == pytest.approx(700 + 700, rel=0.005)
+
+
+def test_parts_and_whole_samples_fill_one_microbatch_on_every_rank():
+    workload = Workload((5000, 3000, 700, 300), 3, 5000, FREE)
+    plan = make_plan(LbSplit(), workload)
+    (shared,) = plan.shared
+    assert [shared.tokens_of(rank, workload.lengths) for rank in shared.parts] == pytest.approx(
+        [3000] * 2, rel=0.005
+    )
+    assert sorted(itertools.chain(*shared.filler.values())) == [2, 3]
+
+
+def test_a_shared_microbatch_keeps_the_pace_of_its_fullest_rank():
+    plan, workload = chain()
+    plan = make_plan(Fixed(dataclasses.replace(plan, together=((0, 1, 2),))), workload)
+    assert (plan.solo, [shared.samples_of(2) for shared in plan.shared]) == (((), (), ((3,),)), [(1, 2)])
+    assert [span[:5] for span in predict(plan, workload, collective=False).spans] == [
+        (0, 4, 8, "part of sample 0", 4),
+        (1, 0, 8, "part of samples 0, 1", 8),
+        (2, 1, 8, "part of sample 1 and sample 2", 7),
+        (2, 8, 10, "sample 3", 2),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("together", "message"),
+    [
+        ([[0, 1], [1]], "lists 1 twice"),
+        ([[0, 7]], "not one of the step's"),
+        ([[1, 2, 3]], r"\[1, 2, 3\] run together on rank 2 with 9 tokens"),
+    ],
+)
+def test_a_faulty_shared_microbatch_is_refused(together, message):
+    plan, workload = chain()
+    with pytest.raises(UsageError, match=message):
+        make_plan(Fixed(Plan.of(plan.ranks, plan.splits, together)), workload)
+
+
+def test_at_one_sample_a_rank_each_rank_runs_about_one_microbatch():
+    (outcome,) = compare(longalign(1, 50), {"lb-split": LbSplit()}).outcomes
+    assert outcome.microbatches <= 1.05
 
 
 @pytest.mark.parametrize("stealing", [False, True])

@@ -6,10 +6,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from odc.balance import ClaimGuide, Plan, Workload, make_plan, predict
-from odc.balance.compare import compare
 from odc.balance.conformance import workloads
 from odc.balance.cost import Tokens
 from odc.balance.policies import LbMicro, LbMini
+from odc.balance.simulate.compare import compare
 from tests.balance.test_simulator import longalign
 
 

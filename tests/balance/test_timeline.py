@@ -5,7 +5,7 @@ import pytest
 from matplotlib.colors import to_rgb
 
 from odc.balance import Span, Timeline, draw_timelines
-from odc.balance.drawing import IDLE, STOLEN, WORK
+from odc.balance.simulate.drawing import IDLE, STOLEN, WORK
 
 TIMELINE = Timeline(3, (Span(0, 0, 2, "first", 500), Span(1, 0, 1), Span(1, 1, 1.5, "late", 70, stolen=True)))
 

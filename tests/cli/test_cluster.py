@@ -80,7 +80,7 @@ def test_refusals(options, message):
 
 
 def test_the_link_model_loads_without_torch():
-    code = "import sys, odc.cli.simulate, odc.balance.links; assert 'torch' not in sys.modules"
+    code = "import sys, odc.cli.simulate, odc.balance.simulate.links; assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True, timeout=60)
 
 

@@ -11,7 +11,7 @@ import yaml
 from odc import __version__
 from odc.cli import main
 from odc.training import Config
-from odc.training.config_file import read_arguments
+from odc.training.config.text import read_arguments
 from tests.training.reference import make_rows, write_rows
 
 ROOT = Path(__file__).parents[2]

@@ -13,9 +13,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from odc.training.attempts import Attempt
-from odc.training.rendezvous import LOOPBACK, serve_store
-from odc.training.signals import ECHO_S
+from odc.launch.attempts import Attempt
+from odc.launch.rendezvous import LOOPBACK, serve_store
+from odc.launch.signals import ECHO_S
 from tests.cli.test_launch import DEADLINE_S, ROOT, TRAIN
 from tests.training.reference import (
     assert_same_update,

@@ -12,7 +12,7 @@ import pytest
 import torch
 import transformers
 
-from odc.training.rendezvous import find_launcher, first_host
+from odc.launch.rendezvous import find_launcher, first_host
 from tests.training.reference import (
     assert_same_update,
     make_rows,

@@ -8,7 +8,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from odc.models import MODELS
 from odc.models.packing import UNTRAINED
-from odc.models.shards import shards_of
+from odc.models.weights.shards import shards_of
 
 CPU = torch.device("cpu")
 VOCAB = 61
@@ -54,18 +54,49 @@ WRAPPED = {
 """Models that only the family `transformers` runs."""
 
 
+_MOE = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "head_dim": 8}
+_LATENT = {"kv_lora_rank": 8, "q_lora_rank": 8, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 4}
+_LINEAR = {
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 8,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+}
+STOCK = (
+    CONFIGS
+    | WRAPPED
+    | {
+        name: CONFIGS["llama"] | {"model_type": name, "pad_token_id": 0} | changes
+        for name, changes in {
+            "qwen3_moe": _MOE,
+            "phi3": {},
+            "olmo2": {},
+            "deepseek_v3": _LATENT | {"num_key_value_heads": 4, "first_k_dense_replace": 2},
+            "llama4_text": {"head_dim": 8, "num_local_experts": 2, "intermediate_size_mlp": 32},
+            "qwen3_5_text": _LINEAR | {"head_dim": 32, "layer_types": ["linear_attention", "full_attention"]},
+        }.items()
+    }
+)
+SPLITTING = ["llama", "qwen2", "qwen3", "qwen3_moe", "mistral", "phi3", "olmo2", "gemma3_text", "deepseek_v3"]
+
+
 def save_reference(folder, config, **save_options):
+    model = make_reference(config)
+    model.save_pretrained(folder, **save_options)
+    return model
+
+
+def make_reference(config, attention="eager"):
     """A transformers model in which every weight, bias and norm matters."""
     from transformers import AutoConfig, AutoModelForCausalLM
 
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(
-        AutoConfig.for_model(**config), attn_implementation="eager", experts_implementation="eager"
+        AutoConfig.for_model(**config), attn_implementation=attention, experts_implementation="eager"
     )
     with torch.no_grad():
         for parameter in model.parameters():
             parameter.add_(torch.randn_like(parameter), alpha=0.15)
-    model.save_pretrained(folder, **save_options)
     return model.eval()
 
 

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from odc.errors import UsageError
-from odc.models import Kernel, ModelSource, Segments, attention, pack
+from odc.kernels import attention
+from odc.models import Kernel, ModelSource, Segments, pack
 from tests.models.helpers import CONFIGS, CPU, assert_near, materialize, samples_of
 
 PATHS = [
@@ -36,9 +37,9 @@ def test_the_causal_mask_is_aligned_to_the_last_key(window, cap, device, dtype, 
     segments = (Segments.of(each, torch.device(device)) for each in (queries, keys))
     actual = kernel(*(each.to(device, dtype) for each in inputs), *segments).to(CPU, torch.float32)
     assert_near(actual, expected, tolerance)
-    upstream = torch.randn_like(expected)
+    grad_output = torch.randn_like(expected)
     for pair in zip(
-        *(torch.autograd.grad(each, inputs, upstream) for each in (actual, expected)), strict=True
+        *(torch.autograd.grad(each, inputs, grad_output) for each in (actual, expected)), strict=True
     ):
         assert_near(*pair, tolerance)
 

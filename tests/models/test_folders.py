@@ -9,7 +9,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from odc.errors import OdcError, UsageError
-from odc.models import ModelSource, exporting
+from odc.models import ModelSource
+from odc.models.weights import exporting
 from tests.models.helpers import CONFIGS, materialize
 
 NORM, EMBEDDING = "model.norm.weight", "model.embed_tokens.weight"

@@ -5,9 +5,9 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
+from odc.kernels.fused import head
 from odc.models import Lora, ModelSource, Sampler, pack
-from odc.models.fused import head
-from odc.models.fused.memory import Footprint, Fused, Recompute
+from odc.models.recompute import Footprint, Fused, Recompute
 from tests.models.helpers import CONFIGS, CPU, assert_near, materialize, perturb_adapters, samples_of
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -53,7 +53,7 @@ def test_every_level_of_recomputation_gives_the_plain_gradients(monkeypatch, nam
     monkeypatch.setattr(head, "CHUNK_ROWS", 16)
     model, samples = build(name, device, lora), samples_of(33, 1, 16, 7)
     expected = run(model, samples, temperature=0.7)
-    model.fuse(Fused())
+    model.fused = Fused()
     for level in Recompute:
         force(monkeypatch, level, level)
         assert_all_near(run(model, samples, temperature=0.7), expected)
@@ -65,13 +65,13 @@ def test_equal_weights_give_the_plain_gradients(monkeypatch, lengths, device):
     monkeypatch.setattr(head, "CHUNK_ROWS", 16)
     model, samples = build("qwen2", device), samples_of(*lengths)
     expected = run(model, samples, weighted=False)
-    model.fuse(Fused(equal_weights=True))
+    model.fused = Fused(equal_weights=True)
     assert_all_near(run(model, samples, weighted=False), expected)
 
 
 def test_a_broken_promise_of_equal_weights_is_an_error():
     model = build("llama")
-    model.fuse(Fused(equal_weights=True))
+    model.fused = Fused(equal_weights=True)
     with pytest.raises(RuntimeError, match="equal_weights"):
         run(model, samples_of(20))
 
@@ -81,7 +81,7 @@ def test_only_the_projections_that_a_level_names_run_again(monkeypatch):
     arch, layers = model.arch, model.blocks[0]
 
     def multiplications(options, level):
-        model.fuse(options)
+        model.fused = options
         force(monkeypatch, level, Recompute.NOTHING)
         with FlopCounterMode(display=False) as counter:
             run(model, samples, weighted=False)
@@ -105,7 +105,7 @@ def test_sampling_and_logits_are_unchanged():
         return [list(each.tokens) for group in groups for each in group], model(batch, logits=True)
 
     tokens, logits = outputs()
-    model.fuse(Fused())
+    model.fused = Fused()
     assert outputs()[0] == tokens
     assert_near(outputs()[1], logits)
 
@@ -125,7 +125,7 @@ def test_bf16_is_about_as_near_to_fp32_as_the_plain_path(name, device, lengths):
 
     model.bfloat16()
     plain = distance()
-    model.fuse(Fused(equal_weights=True))
+    model.fused = Fused(equal_weights=True)
     assert distance() < 1.2 * plain
 
 
@@ -134,7 +134,7 @@ def test_bf16_is_about_as_near_to_fp32_as_the_plain_path(name, device, lengths):
 @pytest.mark.parametrize("lengths", [(), (500, 4500, 7)], ids=["empty", "full"])
 def test_the_host_never_waits(monkeypatch, level, lengths):
     model = build("qwen3", "cuda", head_dim=64).bfloat16()
-    model.fuse(Fused(equal_weights=True))
+    model.fused = Fused(equal_weights=True)
     force(monkeypatch, level, level)
     torch.cuda.set_sync_debug_mode("error")
     try:

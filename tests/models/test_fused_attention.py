@@ -4,21 +4,32 @@ from importlib.util import find_spec
 import pytest
 import torch
 
-from odc.models import Kernel, Segments, attention
-from odc.models.fused import cudnn
-from odc.models.fused.attention import FusedKernel
-from odc.models.fused.cudnn import Mask
+from odc.kernels import attention
+from odc.kernels.fused import cudnn
+from odc.kernels.fused.attention import FusedKernel
+from odc.kernels.fused.cudnn import Mask
+from odc.kernels.layout import Layout
+from odc.models import Kernel, Segments
 from tests.models.helpers import CPU, assert_near
 
+WITH_CONTEXT = [Mask.TO_LAST_KEY, Mask.FROM_FIRST_KEY, Mask.NONE]
 
-def results(kernel, queries, keys, device=CPU, dtype=torch.float32, size=8):
+
+def layout_of(spans, contexts, device):
+    """Each context is the first so many of the rows that follow the spans in the table."""
+    return Layout(
+        Segments.of(spans, device), [[range(sum(spans), sum(spans) + n)] * (n > 0) for n in contexts]
+    )
+
+
+def results(kernel, spans, contexts, device=CPU, dtype=torch.float32, size=8):
     """The output and its gradients, on inputs that bf16 holds exactly and that lie as a projection's do."""
     torch.manual_seed(0)
-    tensors = [torch.randn(sum(n), heads, size) for n, heads in ((queries, 6), (keys, 4), (queries, 6))]
-    query, both, upstream = (each.bfloat16().to(device, dtype) for each in tensors)
+    shapes = (sum(spans), 6), (sum(spans) + max(contexts), 4), (sum(spans), 6)
+    query, both, grad_output = (torch.randn(*each, size).bfloat16().to(device, dtype) for each in shapes)
     inputs = [each.requires_grad_() for each in (query, *both.chunk(2, 1))]
-    output = kernel(0, size**-0.5)(*inputs, Segments.of(queries, device), Segments.of(keys, device))
-    return output, *torch.autograd.grad(output, inputs, upstream)
+    output = kernel(0, size**-0.5).on_layout(*inputs, layout_of(spans, contexts, device))
+    return output, *torch.autograd.grad(output, inputs, grad_output)
 
 
 def in_place_of_cudnn(tensors, queries, keys, scale, mask):
@@ -37,41 +48,48 @@ def in_place_of_cudnn(tensors, queries, keys, scale, mask):
             log_sums.copy_(scores.logsumexp(-1))
             output.copy_(torch.einsum("qhk,khd->qhd", scores.softmax(-1), v))
             continue
-        (upstream, of_q, of_k, of_v), weights = rest, (scores - log_sums[..., None]).exp()
-        of_weights = torch.einsum("qhd,khd->qhk", upstream, v)
-        of_scores = weights * (of_weights - (upstream * output).sum(-1, keepdim=True)) * scale
-        of_q.copy_(torch.einsum("qhk,khd->qhd", of_scores, k))
-        of_k.copy_(torch.einsum("qhk,qhd->khd", of_scores, q).unflatten(1, (-1, group)).sum(2))
-        of_v.copy_(torch.einsum("qhk,qhd->khd", weights, upstream).unflatten(1, (-1, group)).sum(2))
+        (grad_output, grad_q, grad_k, grad_v), weights = rest, (scores - log_sums[..., None]).exp()
+        grad_weights = torch.einsum("qhd,khd->qhk", grad_output, v)
+        grad_scores = weights * (grad_weights - (grad_output * output).sum(-1, keepdim=True)) * scale
+        grad_q.copy_(torch.einsum("qhk,khd->qhd", grad_scores, k))
+        grad_k.copy_(torch.einsum("qhk,qhd->khd", grad_scores, q).unflatten(1, (-1, group)).sum(2))
+        grad_v.copy_(torch.einsum("qhk,qhd->khd", weights, grad_output).unflatten(1, (-1, group)).sum(2))
 
 
 @pytest.mark.parametrize(
-    ("queries", "keys", "masks"),
+    ("spans", "contexts", "masks"),
     [
-        ([130, 1, 7], [130, 1, 7], [Mask.FROM_FIRST_KEY] * 2),
-        ([130], [131], [Mask.TO_LAST_KEY, Mask.FROM_FIRST_KEY, Mask.NONE]),
-        ([130], [400], [Mask.TO_LAST_KEY, Mask.FROM_FIRST_KEY, Mask.NONE]),
+        ([130, 1, 7], [0, 0, 0], [Mask.FROM_FIRST_KEY] * 2),
+        ([130] + [2] * 99, [0] * 100, [Mask.FROM_FIRST_KEY] * 2),
+        ([130], [1], WITH_CONTEXT),
+        ([5, 130, 9, 40], [0, 270, 31, 0], WITH_CONTEXT),
+        ([130, 5, 3, 8], [10, 0, 400, 0], WITH_CONTEXT),
         ([20], [400], []),
-        ([130, 5], [140, 5], []),
     ],
 )
-def test_the_calls_to_cudnn_add_up_to_attention(monkeypatch, queries, keys, masks):
+def test_the_calls_to_cudnn_add_up_to_attention(monkeypatch, spans, contexts, masks):
     calls = []
     monkeypatch.setattr(cudnn, "can_run", lambda *_: True)
     monkeypatch.setattr(cudnn, "run", lambda *args: (calls.append(args[-1]), in_place_of_cudnn(*args)))
-    for pair in zip(results(FusedKernel, queries, keys), results(Kernel, queries, keys), strict=True):
+    for pair in zip(results(FusedKernel, spans, contexts), results(Kernel, spans, contexts), strict=True):
         assert_near(*pair)
     assert calls == masks
 
 
 @pytest.mark.parametrize(("queries", "keys", "bound"), [(1, 1, 4096), (200, 4097, 8192), (4500, 3200, 8192)])
 def test_a_plans_bound_covers_queries_and_keys(queries, keys, bound):
-    assert cudnn._shape_of(torch.empty(queries, 2, 1), torch.empty(keys, 1, 1), 9)[2:4] == (64, bound)
+    heads, rest = torch.empty(1, 2, 1), (1,) * 8
+    shape = cudnn._shape_of(heads, heads, (queries, *rest), (keys, *rest), backward=True)
+    assert shape[2:5] == (64, bound, bound)
+    many = cudnn._shape_of(heads, heads, (300,) * 65, (300,) * 65, backward=True)
+    assert many[2:5] == (256, 1024, 32_768)
     assert cudnn._token_bound(cudnn.least_tokens_of_plans(max(queries, keys))[-1]) == bound
 
 
 def test_unused_segments_are_empty_and_every_row_is_aligned():
-    rows = cudnn._lengths_and_offsets(cudnn._Shape(CPU, torch.bfloat16, 8, 4096, 6, 2, 10), (3, 4), (5, 4))
+    rows = cudnn._lengths_and_offsets(
+        cudnn._Shape(CPU, torch.bfloat16, 8, 4096, 4096, 6, 2, 10), (3, 4), (5, 4)
+    )
     assert [row[:4].tolist() for row in rows] == [
         [3, 4, 0, 0],
         [5, 4, 0, 0],
@@ -85,7 +103,7 @@ def test_unused_segments_are_empty_and_every_row_is_aligned():
 def test_without_the_front_end_a_warning_names_it(monkeypatch, caplog):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
     monkeypatch.setitem(sys.modules, "cudnn", None)
-    assert not cudnn._works(cudnn._Shape(CPU, torch.bfloat16, 1, 4096, 6, 2, 16), 1.0)
+    assert not cudnn._works(cudnn._Shape(CPU, torch.bfloat16, 1, 4096, 4096, 6, 2, 16), 1.0)
     assert "pip install 'nvidia-cudnn-frontend" in caplog.text
 
 
@@ -98,23 +116,26 @@ def test_this_torchs_varlen_attn_takes_fewer_key_heads():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("queries", "keys", "size", "on_cudnn"),
+    ("spans", "contexts", "size", "on_cudnn"),
     [
-        ([300, 1, 129], [300, 1, 129], 128, True),
-        ([300, 1, 129], [300, 1, 129], 64, True),
-        ([200], [1500], 128, True),
-        ([200], [201], 128, True),
-        ([4096], [4096], 128, True),
-        ([7, 4500, 300, 5], [7, 4500, 300, 5], 128, True),
-        ([4500], [7700], 128, True),
-        ([131] * 64, [131] * 64, 128, True),
-        ([131] * 65, [131] * 65, 128, False),
+        ([300, 1, 129], [0, 0, 0], 128, True),
+        ([300, 1, 129], [0, 0, 0], 64, True),
+        ([200], [1300], 128, True),
+        ([200], [1], 128, True),
+        ([4096], [0], 128, True),
+        ([7, 4500, 300, 5], [0] * 4, 128, True),
+        ([4500], [3200], 128, True),
+        ([301, 299, 1, 700, 55], [0, 4100, 77, 130, 0], 128, True),
+        ([301, 299, 1, 700, 55], [9, 0, 77, 0, 3000], 64, True),
+        ([131] * 64, [0] * 64, 128, True),
+        ([131] * 65, [0] * 65, 128, True),
+        ([1500] + [17] * 299, [900] + [0] * 299, 128, True),
         ([1], [70], 128, False),
     ],
     ids=lambda value: f"{len(value)}x{max(value)}" if isinstance(value, list) else None,
 )
-def test_a_gpus_kernels_are_as_near_to_fp32_as_the_plain_one(monkeypatch, queries, keys, size, on_cudnn):
-    shape, calls, run = (queries, keys, torch.device("cuda", 0)), [], cudnn.run
+def test_a_gpus_kernels_are_as_near_to_fp32_as_the_plain_one(monkeypatch, spans, contexts, size, on_cudnn):
+    shape, calls, run = (spans, contexts, torch.device("cuda", 0)), [], cudnn.run
     exact, plain = (results(Kernel, *shape, dtype, size) for dtype in (torch.float32, torch.bfloat16))
 
     def between_nans(tensors, *args):

@@ -11,8 +11,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from odc.models.fused import reference
-from odc.models.rotary import Rotary
+from odc.kernels.fused import reference
+from odc.models.gpt.rotary import Rotary
 
 # Both sides round once, so in 16 bits they differ only where fp32's last digits tip that rounding.
 TOLERANCES = {torch.float32: 1e-5, torch.float16: 1e-4, torch.bfloat16: 1e-3}
@@ -21,14 +21,14 @@ needs_triton = pytest.mark.skipif(importlib.util.find_spec("triton") is None, re
 
 
 def norm(kernels, draw, rows, width):
-    hidden, update, weight, of_total, of_norm = (
+    hidden, update, weight, grad_total, grad_norm = (
         draw(*shape) for shape in [(rows, width)] * 2 + [(width,)] + [(rows, width)] * 2
     )
     return [
         *kernels.add_norm(hidden, update, weight, 0.1),
         *kernels.add_norm(hidden, None, weight, 0.1),
-        *kernels.add_norm_gradients(hidden, weight, 0.1, of_total, of_norm),
-        *kernels.add_norm_gradients(hidden, weight, 0.1, None, of_norm),
+        *kernels.add_norm_gradients(hidden, weight, 0.1, grad_total, grad_norm),
+        *kernels.add_norm_gradients(hidden, weight, 0.1, None, grad_norm),
     ]
 
 
@@ -45,10 +45,10 @@ def swiglu(kernels, draw, rows, width):
 
 
 def log_probs(kernels, draw, rows, width):
-    logits, upstream = draw(rows, width) * 3 + 200, draw(rows).float()
+    logits, grad_output = draw(rows, width) * 3 + 200, draw(rows).float()
     targets = torch.linspace(0, width - 1, rows, device=logits.device).long()
     alone, untouched = kernels.log_probs(logits, targets, 1.0, None), logits.clone()
-    return [alone, untouched, kernels.log_probs(logits, targets, 0.5, upstream), logits]
+    return [alone, untouched, kernels.log_probs(logits, targets, 0.5, grad_output), logits]
 
 
 AWKWARD = [
@@ -73,7 +73,7 @@ def outputs(case, kernels, rows, width, device, dtype):
 
 
 def check(case, rows, width, device, dtype):
-    from odc.models.fused import launch
+    from odc.kernels.fused import launch
 
     both = (outputs(case, kernels, rows, width, device, dtype) for kernels in (launch, reference))
     for number, (actual, expected) in enumerate(zip(*both, strict=True)):
@@ -115,7 +115,7 @@ def test_they_compile_for_an_h100_once_for_all_lengths(monkeypatch, tmp_path):
     from triton.backends.compiler import GPUTarget
     from triton.runtime import driver
 
-    from odc.models.fused import launch
+    from odc.kernels.fused import launch
 
     h100 = SimpleNamespace(
         get_current_device=lambda: 0,
@@ -144,7 +144,7 @@ def test_on_a_gpu(case, rows, width, dtype):
 
 @pytest.mark.gpu
 def test_offsets_beyond_32_bits():
-    from odc.models.fused import launch
+    from odc.kernels.fused import launch
 
     logits = torch.randn(14_200, 151_936, dtype=torch.bfloat16, device="cuda")
     targets, last = torch.zeros(len(logits), dtype=torch.int64, device="cuda"), slice(-3, None)

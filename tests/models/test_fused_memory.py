@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from odc.models import Lora, ModelSource, Segments, pack
-from odc.models.fused.memory import Fused, Recompute
+from odc.models.recompute import Fused, Recompute
 from tests.models.helpers import CPU, samples_of
 from tests.models.test_fused import build, force
 
@@ -66,7 +66,7 @@ def measure(model, batch):
 )
 def test_the_estimate_is_what_autograd_keeps(monkeypatch, name, lengths, rank, level):
     model = build(name, lora=Lora(rank, merge=True) if rank else None, intermediate_size=96)
-    model.fuse(Fused())
+    model.fused = Fused()
     force(monkeypatch, level, level)
     kept, peak = measure(model, pack(samples_of(*lengths, trained=1), CPU))
     footprint, shape = model.footprint(CPU, torch.float32), ([level] * 2, 512, 0, len(lengths) > 1)
@@ -77,7 +77,7 @@ def test_the_estimate_is_what_autograd_keeps(monkeypatch, name, lengths, rank, l
 
 def test_the_estimate_covers_the_key_prefixes_of_a_part():
     model, spans = build("llama"), [range(192, 256), range(448, 512)]
-    model.fuse(Fused())
+    model.fused = Fused()
 
     def attention(kernel, query, key, value):
         outputs = []

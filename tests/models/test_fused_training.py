@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from odc.models.fused.memory import Recompute
+from odc.models.recompute import Recompute
 from odc.training import Config
 from odc.training.inputs import load_inputs
 from odc.training.optim import local_gradients
@@ -48,7 +48,7 @@ def gradients_within(values, budget):
     with trainer_for(Config.from_dict(values)) as trainer:
         levels = []
         if budget:
-            trainer.model.fuse(dataclasses.replace(trainer.fit.fused, activation_bytes=budget))
+            trainer.model.fused = dataclasses.replace(trainer.settings.fused, activation_bytes=budget)
         for unit in trainer.model.units():
             unit.register_forward_pre_hook(lambda _, args: levels.append(args[3]))
         next(trainer.steps())

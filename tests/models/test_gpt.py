@@ -53,7 +53,8 @@ def test_logits_and_gradients_match_transformers(tmp_path, name, changes):
         (weights @ ours).backward()
         for key, parameter in model.named_parameters():
             parts = [
-                expected[p.name].T if p.transposed else expected[p.name] for p in model.layout.pieces[key]
+                expected[p.name].T if p.transposed else expected[p.name]
+                for p in model.stored_names.pieces[key]
             ]
             assert_near(parameter.grad, torch.cat(parts), name=key)
 

@@ -2,7 +2,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from odc.models import ModelSource, attention, pack, shards
+from odc.kernels import attention
+from odc.models import ModelSource, pack
+from odc.models.weights import shards
 from tests.models.helpers import CONFIGS, CPU, assert_near, materialize, samples_of
 
 pytestmark = pytest.mark.gpu
@@ -19,7 +21,7 @@ def test_each_kernel_matches_fp32_on_the_cpu(monkeypatch, name, dtype, tolerance
     samples = samples_of(300, 1, 129, 7)
     reference, model = materialize(source_of(name)), materialize(source_of(name), "cuda").to(dtype)
     expected = reference(pack(samples, CPU))
-    monkeypatch.delattr(attention, "_varlen" if dtype == torch.float32 else "_sample_by_sample")
+    monkeypatch.delattr(attention, "_varlen" if dtype == torch.float32 else "_segment_by_segment")
     actual = model(pack(samples, CUDA))
     assert_near(actual, expected, tolerance)
     expected.sum().backward()

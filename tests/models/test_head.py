@@ -3,7 +3,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from odc.models import ModelSource, head, pack
+from odc.kernels import head
+from odc.models import ModelSource, pack
 from tests.models.helpers import CONFIGS, CPU, assert_near, materialize, samples_of
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -28,12 +29,12 @@ def test_chunks_equal_the_plain_computation(monkeypatch, device, rows):
     monkeypatch.setattr(head, "CHUNK_ROWS", 8)
     torch.manual_seed(0)
     inputs = [torch.randn(n, 16, device=device, requires_grad=True) for n in (rows, 37)]
-    targets, upstream = torch.randint(37, (rows,), device=device), torch.randn(rows, device=device)
+    targets, grad_output = torch.randint(37, (rows,), device=device), torch.randn(rows, device=device)
     ours = head.Head(inputs[1]).log_probs(inputs[0], targets)
     plain = -torch.nn.functional.cross_entropy(inputs[0] @ inputs[1].T, targets, reduction="none")
     assert ours._base is None, "FSDP2's backward hook is lost if a view is changed in place"
     assert_near(ours, plain)
-    for pair in zip(*(torch.autograd.grad(each, inputs, upstream) for each in (ours, plain)), strict=True):
+    for pair in zip(*(torch.autograd.grad(each, inputs, grad_output) for each in (ours, plain)), strict=True):
         assert_near(*pair)
 
 
@@ -75,11 +76,11 @@ def test_bias_scale_cap_and_temperature_match_autograd(monkeypatch, cap):
     inputs = hidden, weight, bias = [
         torch.randn(shape, requires_grad=True) for shape in [(9, 5), (7, 5), (7,)]
     ]
-    targets, upstream = torch.randint(7, (9,)), torch.randn(9)
+    targets, grad_output = torch.randint(7, (9,)), torch.randn(9)
     logits = 0.7 * (hidden @ weight.T + bias)
     logits = (logits if cap is None else cap * (logits / cap).tanh()) / 0.6
     plain = -torch.nn.functional.cross_entropy(logits, targets, reduction="none")
     ours = head.Head(weight, bias, 0.7, cap).at_temperature(0.6).log_probs(hidden, targets)
     assert_near(ours, plain)
-    for pair in zip(*(torch.autograd.grad(each, inputs, upstream) for each in (ours, plain)), strict=True):
+    for pair in zip(*(torch.autograd.grad(each, inputs, grad_output) for each in (ours, plain)), strict=True):
         assert_near(*pair)

@@ -10,7 +10,8 @@ import torch.distributed as dist
 from safetensors.torch import load_file
 
 from odc.errors import OdcError
-from odc.models import ModelSource, exporting, loading, pack, shards
+from odc.models import ModelSource, pack
+from odc.models.weights import exporting, loading, shards
 from tests.models.helpers import (
     CONFIGS,
     CPU,

@@ -10,7 +10,8 @@ from safetensors.torch import load_file, save_file
 
 import odc
 from odc.errors import UsageError
-from odc.models import MODELS, ModelSource, attention, pack
+from odc.kernels import attention
+from odc.models import MODELS, ModelSource, pack
 from tests.models.helpers import (
     CONFIGS,
     CPU,

@@ -3,10 +3,10 @@
 import pytest
 import torch
 
+from odc.launch.world import World
 from odc.training import Config
 from odc.training.inputs import load_inputs
 from odc.training.trainer import Trainer
-from odc.training.world import World
 from tests.training.checkpoints.helpers import assert_same_weights, changed, crashed_copy, finish
 from tests.training.reference import read_metrics
 

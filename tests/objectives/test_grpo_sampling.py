@@ -8,7 +8,7 @@ import torch
 from torch.distributed.tensor.debug import CommDebugMode
 
 from odc import UsageError
-from odc.training.config_file import read_arguments
+from odc.training.config.text import read_arguments
 from tests.objectives.helpers import (
     POLICIES,
     assert_metrics,

@@ -13,7 +13,7 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 
 import odc
-from odc.training.rendezvous import join
+from odc.launch.rendezvous import join
 from tests.sharding.toy import assert_same
 from tools.hosts import Hosts, own_traffic, why_unavailable
 

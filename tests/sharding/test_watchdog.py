@@ -17,8 +17,8 @@ import torch.distributed as dist
 import odc
 from odc.comm import Group
 from odc.comm.watchdog import Watchdog, _Silence
+from odc.launch.rendezvous import LOOPBACK, serve_store
 from odc.testing import RankPool
-from odc.training.rendezvous import LOOPBACK, serve_store
 from tests.cli.test_failures import is_alive
 from tests.sharding.test_gradients import everyone, work
 from tests.sharding.toy import assert_same, microbatch, twins

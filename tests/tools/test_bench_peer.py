@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from odc.errors import UsageError
-from odc.training.world import World
+from odc.launch.world import World
 from tests.training.reference import make_rows, write_rows
 from tools.bench import peer_sides
 from tools.bench.peer_cases import Settings

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from odc.errors import OdcError, UsageError
-from odc.training.world import World
+from odc.launch.world import World
 from tools.bench import training
 from tools.bench.cases import Case, Settings, Shape, Variant
 from tools.bench.machine import Machine, Mode, start_ranks

@@ -6,12 +6,13 @@ import yaml
 
 from odc import UsageError
 from odc.balance import POLICIES
+from odc.launch.attempts import Job
 from odc.training import Config
-from odc.training.config_file import read_arguments, to_yaml
-from odc.training.fit import Fit
+from odc.training.config.text import read_arguments, to_yaml
 from odc.training.inputs import load_inputs
-from odc.training.optim import Schedule
-from odc.training.output import Job, check_output
+from odc.training.memory_budget import DeviceSettings
+from odc.training.optim import OptimOptions
+from odc.training.records.output import check_output
 from tests.training.reference import make_rows, write_rows
 
 NAMED = ["model.preset=tiny", "data.path=rows.jsonl"]
@@ -54,7 +55,7 @@ def test_a_folder_named_after_a_learning_rate_reads_back_as_text(tmp_path):
 
 def test_a_home_folder_without_its_slash_is_named():
     with pytest.raises(UsageError, match="output=~runs/first: there is no such user"):
-        check_output(config("output=~runs/first"), Job())
+        check_output("~runs/first", False, Job())
 
 
 def test_auto_takes_equal_microbatch_counts_only_for_collectives():
@@ -178,7 +179,10 @@ def test_frozen_weights_leave_the_optimizers_memory_to_activations(tmp_path):
         device=torch.device("cpu"), group=SimpleNamespace(size=1), memory_bytes=20e6, ranks_per_host=1
     )
     full, lora = config(*settings), config(*settings, "model.lora={rank: 2, merge: true}")
-    assert [Fit.of(each, load_inputs(each), world).recompute for each in (full, lora)] == [True, False]
+    assert [DeviceSettings.of(each, load_inputs(each), world).recompute for each in (full, lora)] == [
+        True,
+        False,
+    ]
 
 
 @pytest.mark.parametrize(
@@ -190,5 +194,5 @@ def test_frozen_weights_leave_the_optimizers_memory_to_activations(tmp_path):
     ],
 )
 def test_schedules(name, rates):
-    schedule = Schedule(lr=4, schedule=name, warmup_steps=2)
+    schedule = OptimOptions(None, lr=4, schedule=name, warmup_steps=2)
     assert [schedule.lr_at(step, 6) for step in range(1, 7)] == pytest.approx(rates)

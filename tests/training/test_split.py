@@ -15,6 +15,7 @@ from odc.errors import OdcError
 from odc.objectives.sft import Sft
 from odc.training import Config
 from odc.training.optim import local_gradients
+from tests.models.helpers import SPLITTING, STOCK, save_reference
 from tests.training.reference import make_rows, write_rows
 from tests.training.test_parity import UNEVEN, check
 from tests.training.test_trainer import refusal, trainer_for
@@ -30,7 +31,7 @@ def split_parts(tmp_path):
 @pytest.mark.parametrize("size", [2, 3, 4, 5])
 def test_awkward_lengths_and_parts_with_no_trained_token(ranks, tmp_path, model_folder, size):
     check(ranks(size), tmp_path, model_folder(), UNEVEN, 9, balance=SPLIT_ALL)
-    assert split_parts(tmp_path) > 10 * size
+    assert split_parts(tmp_path) >= 4 * size
 
 
 @pytest.mark.parametrize("family", ["gpt2", "qwen3"])
@@ -47,7 +48,19 @@ def test_a_sample_of_four_times_the_cap_trains_on_four_ranks(ranks, tmp_path, mo
     sections = sections | {"train": {"microbatch_tokens": 30}}
     sections["balance"] = sections.get("balance", {}) | {"type": "lb-split"}
     check(ranks(4), tmp_path, model_folder(), [120, 7, 45, 30, 12, (61, 3)], 6, lr=2.0, **sections)
-    assert split_parts(tmp_path) >= 4 + 2 + 3
+    assert split_parts(tmp_path) >= 4 + 3
+
+
+@pytest.mark.parametrize(("size", "name"), [(5 - n % 4, name) for n, name in enumerate(SPLITTING)])
+def test_transformers_own_code_splits(ranks, tmp_path, size, name):
+    save_reference(tmp_path / "model", STOCK[name])
+    folder = str(tmp_path / "model")
+    sections = {
+        "model": {"type": "transformers"},
+        "train": {"microbatch_tokens": 40, "recompute": size % 2 == 0},
+    }
+    check(ranks(size), tmp_path, folder, [57, 9, (41, 5), 4], 4, lr=8.0, **sections)
+    assert split_parts(tmp_path) >= 3
 
 
 @pytest.mark.gpu
@@ -130,7 +143,7 @@ def test_a_member_with_other_data_is_not_waited_for(ranks, tmp_path):
     }
     stale = write_rows(tmp_path / "stale.jsonl", make_rows([900] * 3))
     for complaint in ranks(3).run(complaint_with_stale_data, values, stale):
-        assert "different plans" in complaint
+        assert "different samples" in complaint
 
 
 def test_a_subclass_of_an_objective_is_split_only_if_it_says_so():

@@ -14,10 +14,10 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from odc import OdcError, UsageError
 from odc.balance import Plan, Policy
+from odc.launch.world import World
 from odc.training import Config, train
 from odc.training.inputs import load_inputs
 from odc.training.trainer import MOST_SKIPS_IN_A_ROW, Trainer
-from odc.training.world import World
 from tests.training.reference import make_rows, read_metrics, write_rows
 from tests.training.test_parity import run
 

@@ -20,11 +20,11 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 import odc
 from odc.balance import COST_MODELS, DISTRIBUTIONS, POLICIES, Workload, make_plan
-from odc.balance.links import Cluster, Layout, Link, estimate
+from odc.balance.simulate.links import Cluster, Link, Scheme, estimate
 from odc.cli.cluster import size_of, work_of
 from odc.comm import Connection, Shards
+from odc.launch.rendezvous import find_launcher, join
 from odc.models import ModelSource, pack
-from odc.training.rendezvous import find_launcher, join
 from tools.hosts import own_traffic
 
 SOURCE = ModelSource.from_preset("small", vocab_size=1024)
@@ -34,17 +34,17 @@ _PAYLOAD = 1448 / 1514  # Of an Ethernet frame under TCP. The cap counts whole f
 _MEMORY_BYTES_PER_S = 5e9  # Any figure this far above the cap gives the same prediction.
 
 LAYOUTS = {
-    "FSDP2": Layout(collective=True),
-    "FSDP2, once a step": Layout(collective=True, resident=True),
-    "HSDP": Layout(collective=True, by_host=True),
-    "HSDP, once a step": Layout(collective=True, by_host=True, resident=True),
-    "ODC full": Layout(),
-    "ODC full, host cache": Layout(cache_bytes=2**30),
-    "ODC hybrid": Layout(by_host=True),
+    "FSDP2": Scheme(collective=True),
+    "FSDP2, once a step": Scheme(collective=True, resident=True),
+    "HSDP": Scheme(collective=True, by_host=True),
+    "HSDP, once a step": Scheme(collective=True, by_host=True, resident=True),
+    "ODC full": Scheme(),
+    "ODC full, host cache": Scheme(cache_bytes=2**30),
+    "ODC hybrid": Scheme(by_host=True),
 }
 IN_BF16 = {
-    "HSDP, bf16 sums": Layout(collective=True, by_host=True, sum_itemsize=2),
-    "ODC hybrid, bf16 sums": Layout(by_host=True, sum_itemsize=2),
+    "HSDP, bf16 sums": Scheme(collective=True, by_host=True, sum_itemsize=2),
+    "ODC hybrid, bf16 sums": Scheme(by_host=True, sum_itemsize=2),
 }
 
 
@@ -58,7 +58,7 @@ class Step:
         (-model(batch).sum() / sum(self.workload.lengths)).backward()
 
 
-def policy_of(layout: Layout) -> Any:
+def policy_of(layout: Scheme) -> Any:
     return POLICIES.create("lb-micro" if layout.collective else "lb-mini")
 
 
@@ -72,7 +72,7 @@ class Variant:
     """The model in one layout, with its optimizer."""
 
     def __init__(
-        self, layout: Layout, mesh: DeviceMesh, network: str, itemsize: int, cleanup: ExitStack
+        self, layout: Scheme, mesh: DeviceMesh, network: str, itemsize: int, cleanup: ExitStack
     ) -> None:
         self.layout, self.model, self.engine = layout, new_model(), None
         wire = _DTYPES[layout.sum_itemsize if layout.collective else itemsize]
@@ -150,9 +150,9 @@ def gather_rate(connection: Connection, per_host: int, nbytes: int) -> float:
     return per_host * (size - per_host) * nbytes / seconds
 
 
-def simulate(layout: Layout, steps: list[Step], settings: dict[str, Any], size: Any, compute: float) -> Any:
+def simulate(layout: Scheme, steps: list[Step], settings: dict[str, Any], size: Any, compute: float) -> Any:
     """The simulator knows only the cap, the model's size and how long a step takes without the link."""
-    slowest = [max(map(sum, work_of(policy_of(Layout()), step.workload, 1.0))) for step in steps]
+    slowest = [max(map(sum, work_of(policy_of(Scheme()), step.workload, 1.0))) for step in steps]
     work = [work_of(policy_of(layout), s.workload, compute / statistics.fmean(slowest)) for s in steps]
     links = Link(_MEMORY_BYTES_PER_S), Link(_PAYLOAD * settings["bytes_per_s"])
     cluster = Cluster(dist.get_world_size(), settings["ranks_per_host"], *links, overlap=0, gloo=True)
@@ -169,7 +169,7 @@ def run(settings: dict[str, Any], cleanup: ExitStack) -> dict[str, Any]:
     variants = {
         n: build(each, grid if each.collective and each.by_host else flat) for n, each in layouts.items()
     }
-    apart = build(Layout(), grid["inside"])  # Each host on its own: a step without the link.
+    apart = build(Scheme(), grid["inside"])  # Each host on its own: a step without the link.
     alone = new_model()
     steps, size = draw_steps(settings, alone.flops.crossover), size_of(alone, itemsize, settings["longest"])
     steps[0].backward(alone, range(len(steps[0].samples)))
@@ -199,7 +199,7 @@ def run(settings: dict[str, Any], cleanup: ExitStack) -> dict[str, Any]:
     engine = variants["ODC full"].engine
     assert engine is not None
     assert engine.connection is not None
-    counts = [len(rank) for step in steps for rank in work_of(policy_of(Layout()), step.workload, 1.0)]
+    counts = [len(rank) for step in steps for rank in work_of(policy_of(Scheme()), step.workload, 1.0)]
     shard_bytes = int(2 * settings["bytes_per_s"] / per_host**2)  # A gather of two seconds.
     return {
         "variants": results,

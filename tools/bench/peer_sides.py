@@ -17,12 +17,12 @@ import torch
 from odc.data import Sample
 from odc.data.dataset import count_targets
 from odc.errors import UsageError
+from odc.launch.world import World
 from odc.models import PRESETS, ModelSource
-from odc.models.gpt import Gpt
+from odc.models.gpt.model import Gpt
 from odc.training import Config
 from odc.training.inputs import load_inputs
 from odc.training.trainer import Trainer
-from odc.training.world import World
 from tools.bench.peer_cases import ACCURACY, PEER, TUNED, Settings
 from tools.bench.peer_transformers import CHECKPOINTING, Peer
 

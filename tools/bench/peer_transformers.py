@@ -18,8 +18,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from odc.data import IGNORE, Sample
 from odc.data.dataset import count_targets
+from odc.kernels.transfer import send
 from odc.models import Kernel, Segments
-from odc.models.packing import send
 
 CHECKPOINTING = {False: (0, 1), True: (0, 4, 3, 2, 1)}
 """As it comes and tuned, every how many layers one is checkpointed, fastest first. 0 is none."""

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from odc.comm import ACCUMULATORS, TRANSPORTS, Connection, Shards, Sums
-from odc.training.world import World
+from odc.launch.world import World
 
 OWNER, SENDER = 0, 1
 BUFFERS = 4  # Used in turn, so that none is still in a cache when its turn comes again.

@@ -32,7 +32,7 @@ def main(folder: Path, rank: int) -> None:
     import torch
     import torch.distributed as dist
 
-    from odc.training.world import World
+    from odc.launch.world import World
 
     run, timeout = pkgutil.resolve_name(function), timedelta(seconds=machine.timeout_s)
     dist.init_process_group("gloo", f"file://{folder}/store", timeout, world_size=machine.ranks, rank=rank)

@@ -16,12 +16,12 @@ from torch import nn
 
 from odc.balance.cost import Flops
 from odc.data import Batches
+from odc.launch.world import World
 from odc.registry import option_fields
 from odc.training import Config
 from odc.training.inputs import load_inputs
 from odc.training.optim import local_gradients, squared_norm
 from odc.training.trainer import StepResult, Trainer
-from odc.training.world import World
 from tools.bench import lockstep  # noqa: F401  (it registers its entry)
 from tools.bench.cases import SLOW_RANK, VOCABULARY, Case, Settings, Step, Variant
 
@@ -107,7 +107,9 @@ def _run_case(world: World, settings: Settings, case: Case, file: Path) -> Itera
             config = _config(world, settings, case, variant, file)
             inputs = dataclasses.replace(load_inputs(config), batches=Replay(steps, order), steps=len(order))
             trainer = stack.enter_context(Trainer(config, inputs, world))
-            prices = {field.name: getattr(trainer.cost, field.name) for field in option_fields(Flops)}
+            prices = {
+                field.name: getattr(trainer.scheduler.cost, field.name) for field in option_fields(Flops)
+            }
             if variant.reduce_once:
                 counts = [len(settings.plan(case, variant, step, prices)[0].ranks[0]) for step in steps]
                 _reduce_once_a_step(trainer.model, [counts[number] for number in order])
@@ -132,7 +134,7 @@ def _run_case(world: World, settings: Settings, case: Case, file: Path) -> Itera
             for running, result in turns[:: -1 if repeat % 2 else 1]:
                 result["repeats"].append(_time(world, running, case.steps))
         yield {
-            "dtype": str(trainer.fit.dtype).removeprefix("torch."),
+            "dtype": str(trainer.settings.dtype).removeprefix("torch."),
             "parameters": sum(parameter.numel() for parameter in trainer.model.parameters()),
             "model_crossover": trainer.model.flops.crossover,
             "variants": results,

@@ -115,7 +115,7 @@ def _check_possible(transport: str, cases: list[str], planned: list[faults.Fault
     if transport in LAUNCHER_OF and "direct" in cases:
         raise UsageError(f"--case direct needs mapped memory, which {transport} lacks.")
     if transport == "cuda-ipc":
-        from odc.training.world import resolve_device
+        from odc.launch.world import resolve_device
 
         resolve_device("cuda")
     used = {transport, *(fault.transport for fault in planned)}

@@ -12,8 +12,8 @@ from typing import Literal
 from odc.comm.group import Group
 from odc.comm.hostmem import host_identity
 from odc.comm.net import mpi, nixl
+from odc.comm.net.backend import OVER_TCP, Backend
 from odc.comm.net.connection import NetConnection
-from odc.comm.net.engine import OVER_TCP, Engine
 from odc.comm.net.interface import host_report, job_interface
 from odc.comm.shm import ShmConnection
 from odc.comm.transport import TRANSPORTS, Connection, Transport
@@ -41,14 +41,14 @@ class _Network(Transport):
         with group.together():
             interface = job_interface(reports, self.interface)
 
-        def open_engine(peers: Sequence[int]) -> Engine:
+        def open_backend(peers: Sequence[int]) -> Backend:
             if network == "mpi":
-                return mpi.MpiEngine(group, one_host=not any(hosts))
-            return nixl.NixlEngine(group, peers, interface, staging)
+                return mpi.MpiBackend(group, one_host=not any(hosts))
+            return nixl.NixlBackend(group, peers, interface, staging)
 
         near = _mapped(group.split(colors))
         assert isinstance(near, ShmConnection)
-        connection = NetConnection(group, near, interface, open_engine, self.chunk_bytes)
+        connection = NetConnection(group, near, interface, open_backend, self.chunk_bytes)
         connection.hosts = hosts
         return connection
 

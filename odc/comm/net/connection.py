@@ -1,4 +1,4 @@
-"""A connection across hosts: mapped memory to the ranks that are near, an engine to those that are far."""
+"""A connection across hosts: mapped memory to the ranks that are near, a backend to those that are far."""
 
 import atexit
 import struct
@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager, ExitStack, suppress
 import torch
 
 from odc.comm.group import Group
-from odc.comm.net.engine import Engine
+from odc.comm.net.backend import Backend
 from odc.comm.net.interface import Interface
 from odc.comm.net.mesh import Mesh, Reply
 from odc.comm.net.streams import CudaStreams, Streams
@@ -31,7 +31,7 @@ class NetConnection(Connection):
         group: Group,
         near: ShmConnection,
         interface: Interface,
-        open_engine: Callable[[Sequence[int]], Engine],
+        open_backend: Callable[[Sequence[int]], Backend],
         chunk_bytes: int,
     ) -> None:
         super().__init__(group)
@@ -44,13 +44,13 @@ class NetConnection(Connection):
             self.streams = CudaStreams() if group.device.type == "cuda" else Streams()
             self.mesh = Mesh(group, self.far_ranks, interface.address, near.health)
             cleanup.callback(self.mesh.close)
-            engine = open_engine(self.far_ranks)
-            self.transfers = Transfers(engine, self.mesh, near, self.streams, chunk_bytes)
+            backend = open_backend(self.far_ranks)
+            self.transfers = Transfers(backend, self.mesh, near, self.streams, chunk_bytes)
             cleanup.callback(self.transfers.close)
             self._meetings = self.signals()
             self._cleanup: ExitStack | None = cleanup.pop_all()
-        staged = group.device.type == "cuda" and not engine.direct
-        self.description = engine.description + ", through pinned host memory" * staged
+        staged = group.device.type == "cuda" and not backend.direct
+        self.description = backend.description + ", through pinned host memory" * staged
         self.window_bytes = near.window_bytes
         atexit.register(self._at_exit)
 

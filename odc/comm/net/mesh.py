@@ -1,6 +1,6 @@
 """Small messages between hosts, and the deadlines and failures that they announce.
 
-They travel on plain TCP whatever carries the data. Neither engine can sleep until a message comes, nor
+They travel on plain TCP whatever carries the data. Neither backend can sleep until a message comes, nor
 tell an idle rank that a peer has died; a socket does both.
 """
 

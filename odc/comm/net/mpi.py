@@ -1,4 +1,4 @@
-"""The MPI engine: one window, from `Win.Allocate`, through which owners relay their memory.
+"""The MPI backend: one window, from `Win.Allocate`, through which owners relay their memory.
 
 That is the kind of window which every MPI serves well. And since a relay's target is the rank that
 asked for it, and is waiting, nothing needs to drive MPI's progress while a rank computes or idles.
@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from odc.comm.group import Group
-from odc.comm.net.engine import OVER_TCP, Engine, Job, Region, environment_defaults
+from odc.comm.net.backend import OVER_TCP, Backend, Job, Region, environment_defaults
 from odc.comm.net.nixl import rdma_ports
 from odc.errors import CommError, UsageError
 
@@ -85,7 +85,7 @@ def check(group: Group) -> None:
         )
 
 
-class MpiEngine(Engine):
+class MpiBackend(Backend):
     def __init__(self, group: Group, one_host: bool) -> None:
         self._mpi = load()
         world = self._mpi.COMM_WORLD

@@ -1,4 +1,4 @@
-"""The NIXL engine: UCX over RDMA where there is a card, else over TCP."""
+"""The NIXL backend: UCX over RDMA where there is a card, else over TCP."""
 
 import base64
 import ctypes
@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from odc.comm.group import Group
-from odc.comm.net.engine import OVER_TCP, Engine, Job, Region, environment_defaults
+from odc.comm.net.backend import OVER_TCP, Backend, Job, Region, environment_defaults
 from odc.comm.net.interface import LOOPBACK, Interface
 from odc.errors import CommError, UsageError
 
@@ -51,7 +51,7 @@ def rdma_ports(root: Path = Path("/")) -> list[str]:
     return [f"{s.parents[2].name}:{s.parent.name}" for s in states if s.read_text().split()[-1] == "ACTIVE"]
 
 
-class NixlEngine(Engine):
+class NixlBackend(Backend):
     def __init__(
         self, group: Group, peers: Sequence[int], interface: Interface, staging: bool | None
     ) -> None:
@@ -94,15 +94,15 @@ class NixlEngine(Engine):
 
 
 class _NixlRegion(Region):
-    def __init__(self, engine: NixlEngine, memory: torch.Tensor) -> None:
+    def __init__(self, backend: NixlBackend, memory: torch.Tensor) -> None:
         self.local = memory
-        self._engine = engine
-        group, agent = engine.group, engine.agent
-        self._kind = engine.nixl.VRAM_SEG if memory.is_cuda else engine.nixl.DRAM_SEG
+        self._backend = backend
+        group, agent = backend.group, backend.agent
+        self._kind = backend.nixl.VRAM_SEG if memory.is_cuda else backend.nixl.DRAM_SEG
         self._device, keys = memory.device.index or 0, b""
         with group.together():
             if memory.nbytes:
-                span = engine.nixl.nixlRegDList(
+                span = backend.nixl.nixlRegDList(
                     self._kind, [(memory.data_ptr(), memory.nbytes, self._device, "")]
                 )
                 try:
@@ -113,33 +113,33 @@ class _NixlRegion(Region):
                     raise CommError(f"NIXL cannot register {memory.nbytes:,} bytes: {error}.{hint}") from None
         self._cards = group.exchange([memory.data_ptr(), self._device, base64.b64encode(keys).decode()])
         with group.together():
-            for peer in engine.peers:
+            for peer in backend.peers:
                 try:
                     if keys := base64.b64decode(self._cards[peer][2]):
                         agent.loadRemoteMD(keys)
                 except Exception as error:
                     raise CommError(
                         f"Rank {group.members[group.rank]} cannot reach rank {group.members[peer]} by "
-                        f"{engine.description}: {error}. UCX_NET_DEVICES chooses other devices."
+                        f"{backend.description}: {error}. UCX_NET_DEVICES chooses other devices."
                     ) from None
 
     def read(self, out: torch.Tensor, owner: int, offset: int) -> Job:
-        return self._transfer(self._engine.nixl.NIXL_READ, out, owner, offset)
+        return self._transfer(self._backend.nixl.NIXL_READ, out, owner, offset)
 
     def write(self, values: torch.Tensor, owner: int, offset: int) -> Job:
-        return self._transfer(self._engine.nixl.NIXL_WRITE, values, owner, offset)
+        return self._transfer(self._backend.nixl.NIXL_WRITE, values, owner, offset)
 
     def _transfer(self, operation: Any, data: torch.Tensor, owner: int, offset: int) -> Job:
-        nixl, agent = self._engine.nixl, self._engine.agent
+        nixl, agent = self._backend.nixl, self._backend.agent
         address, device, _ = self._cards[owner]
         ours = nixl.nixlXferDList(self._kind, [(data.data_ptr(), data.nbytes, self._device)])
         theirs = nixl.nixlXferDList(self._kind, [(address + offset, data.nbytes, device)])
         try:
-            request = agent.createXferReq(operation, ours, theirs, self._engine.names[owner])
+            request = agent.createXferReq(operation, ours, theirs, self._backend.names[owner])
             status = agent.postXferReq(request)
             while status == nixl.NIXL_IN_PROG:
                 yield
                 status = agent.getXferStatus(request)
             agent.releaseXferReq(request)
         except Exception as error:
-            raise CommError(f"NIXL lost rank {self._engine.group.members[owner]} ({error}).") from None
+            raise CommError(f"NIXL lost rank {self._backend.group.members[owner]} ({error}).") from None

@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager, suppress
 
 import torch
 
-from odc.comm.net.engine import Job
+from odc.comm.net.backend import Job
 
 _SHORTEST_PAUSE_S, _LONGEST_PAUSE_S = 20e-6, 1e-3
 

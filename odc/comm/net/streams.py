@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 
 import torch
 
-from odc.comm.net.engine import Job
+from odc.comm.net.backend import Job
 
 
 class Streams:

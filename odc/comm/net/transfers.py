@@ -3,7 +3,7 @@
 A rank's buffer has SLOTS slots for its own transfers, each carrying one chunk at a time. A window is
 reached in one of two ways:
 
-- Direct: the engine moves a chunk between a slot and the window itself.
+- Direct: the backend moves a chunk between a slot and the window itself.
 - Relayed: the window's owner moves it, between that slot and one of SLOTS more slots of its own, which
   it copies to or from the window. Both buffers are then host memory, pinned if the windows are on GPUs.
 
@@ -20,7 +20,7 @@ from functools import partial
 
 import torch
 
-from odc.comm.net.engine import Engine, Job
+from odc.comm.net.backend import Backend, Job
 from odc.comm.net.mesh import Mesh, Reply
 from odc.comm.net.pump import Pump
 from odc.comm.net.streams import Streams
@@ -35,30 +35,30 @@ Move = Callable[[bool, int, int, int, int], Job]
 
 
 class Transfers:
-    """Takes over `engine`. `near` serves the ranks whose memory this one maps. Collective."""
+    """Takes over `backend`. `near` serves the ranks whose memory this one maps. Collective."""
 
     def __init__(
-        self, engine: Engine, mesh: Mesh, near: Connection, streams: Streams, chunk_bytes: int
+        self, backend: Backend, mesh: Mesh, near: Connection, streams: Streams, chunk_bytes: int
     ) -> None:
-        self._engine = engine
+        self._backend = backend
         self._mesh = mesh
         self._streams = streams
         self._chunk_bytes = chunk_bytes
         self._own_slots = [chunk_bytes * slot for slot in range(SLOTS)]
         self._relay_slots = [chunk_bytes * slot for slot in range(SLOTS, 2 * SLOTS)]
         self._pinned = ExitStack()
-        if engine.direct:
-            self._buffer = engine.expose(near.window(SLOTS * chunk_bytes).local)
+        if backend.direct:
+            self._buffer = backend.expose(near.window(SLOTS * chunk_bytes).local)
         else:
-            self._buffer = engine.allocate(2 * SLOTS * chunk_bytes)
+            self._buffer = backend.allocate(2 * SLOTS * chunk_bytes)
             self._pinned.enter_context(streams.pinned(self._buffer.local))
         rank = near.group.members[near.group.rank]
-        self._pump = Pump(engine.progress, partial(_fail, mesh, rank), streams.lane())
+        self._pump = Pump(backend.progress, partial(_fail, mesh, rank), streams.lane())
 
     def offer(self, memory: torch.Tensor) -> Move:
         """Let peers reach `memory`, and return the way to reach theirs. Collective."""
-        if self._engine.direct:
-            region = self._engine.expose(memory)
+        if self._backend.direct:
+            region = self._backend.expose(memory)
 
             def move(is_get: bool, owner: int, offset: int, nbytes: int, slot: int) -> Job:
                 return (region.read if is_get else region.write)(self._slot(slot, nbytes), owner, offset)
@@ -83,13 +83,13 @@ class Transfers:
     def leave(self) -> Future[bytes]:
         """Once no peer will ask for anything more."""
         self._pinned.close()
-        return self._pump.submit(self._engine.leave())
+        return self._pump.submit(self._backend.leave())
 
     def close(self) -> None:
         # After a failure the pump may be stuck for good, as in MPI's Flush across a cut link.
         if self._pump.stop(_BRIEF_STOP_S if self._mesh.has_failed else _STOP_TIMEOUT_S):
             self._pinned.close()
-            self._engine.close()
+            self._backend.close()
 
     def _carry(self, move: Move, is_get: bool, chunk: torch.Tensor, owner: int, offset: int) -> Job:
         slot = yield from _take(self._own_slots)

@@ -8,10 +8,10 @@ from torch.distributed.tensor import DTensor, Replicate
 
 from odc.comm import Group
 from odc.errors import UsageError
-from odc.models.shards import Shard, shards_of
+from odc.models.weights.shards import Shard, shards_of
 from odc.training.checkpoints.identity import as_json, fingerprints, identity_of
 from odc.training.checkpoints.reading import Checkpoint
-from odc.training.config import Config
+from odc.training.config.tree import Config
 from odc.training.inputs import Inputs
 from odc.training.trainer import Trainer
 
@@ -92,7 +92,7 @@ class Contents:
             "model": {
                 "config": source.config,
                 "generation_config": trainer.model.generation_config,
-                "dtype": _name_of(trainer.fit.dtype),
+                "dtype": _name_of(trainer.settings.dtype),
                 "type": self._config.model.type,
                 "lora": adapters and asdict(adapters.options),
                 "origin": trainer.model.origin,
@@ -152,7 +152,7 @@ class Contents:
             {
                 key: value
                 for key, value in now.items()
-                if key not in ("params", "lr")
+                if key not in ("params", "lr", "initial_lr")
                 and (key not in first or isinstance(value, torch.Tensor) or value != first[key])
             }
             for first, now in zip(self._settings, self._trainer.optimizer.param_groups, strict=True)

@@ -11,12 +11,12 @@ from odc.data import Tokenizer, load_tokenizer
 from odc.errors import OdcError, UsageError
 from odc.models import MODELS, LanguageModel, Lora, ModelSource
 from odc.models.base import ORIGIN
-from odc.models.shards import shards_of
+from odc.models.weights.shards import shards_of
 from odc.registry import validate
 from odc.training.checkpoints.folder import TOKENIZER
 from odc.training.checkpoints.identity import fingerprint
 from odc.training.checkpoints.reading import Checkpoint
-from odc.training.files import replace_folder
+from odc.training.records.files import replace_folder
 
 
 def export_checkpoint(

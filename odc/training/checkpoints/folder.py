@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from odc.errors import UsageError
-from odc.training.files import sync
+from odc.training.records.files import sync
 
 FORMAT = 1
 MANIFEST, STATE, INDEX, TOKENIZER = "manifest.json", "state.json", ".metadata", "tokenizer"

@@ -8,8 +8,8 @@ import torch
 
 from odc.comm import Group
 from odc.errors import UsageError
-from odc.models.shards import Shard
-from odc.training.config import Config
+from odc.models.weights.shards import Shard
+from odc.training.config.tree import Config
 from odc.training.inputs import Inputs
 
 _FIXED = ("data.shuffle", "train.global_batch_size", "train.seed", "optim.type")

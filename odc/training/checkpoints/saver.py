@@ -20,7 +20,7 @@ from odc.errors import CommError, OdcError
 from odc.training.checkpoints import folder as folders
 from odc.training.checkpoints.contents import Snapshot
 from odc.training.checkpoints.writing import write_tensors
-from odc.training.config import CheckpointOptions
+from odc.training.config.sections import CheckpointOptions
 
 _GRACE_S = 3.0  # How long a failing run lets a save finish.
 

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 
 from odc import OdcError
 from odc.training import Config
-from odc.training.output import Job
+from odc.training.records.output import Job
 from odc.training.run import run_job
 from odc.training.trainer import Trainer
 
@@ -44,7 +44,9 @@ def run(values, prepare=None, after_step=None, job=None):
         contextlib.redirect_stdout(said),
         contextlib.redirect_stderr(said),
         mock.patch("odc.training.run.Trainer", Hooked),
-        mock.patch("odc.training.recorder.draw_timelines", return_value=[]),  # Slower than all the rest.
+        mock.patch(
+            "odc.training.records.recorder.draw_timelines", return_value=[]
+        ),  # Slower than all the rest.
         mock.patch("torch.utils.tensorboard.SummaryWriter.add_figure"),
     ):
         try:

@@ -18,9 +18,9 @@ import torch
 import torch.distributed as dist
 
 from odc import UsageError
-from odc.training import files
 from odc.training.checkpoints import Saver, open_newest, saver
 from odc.training.checkpoints.folder import Damaged
+from odc.training.records import files
 from tests.training.checkpoints.helpers import (
     assert_same_weights,
     changed,

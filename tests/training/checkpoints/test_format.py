@@ -16,7 +16,7 @@ from typer.testing import CliRunner
 
 from odc import UsageError
 from odc.cli import app
-from odc.models.shards import Shard
+from odc.models.weights.shards import Shard
 from odc.training.checkpoints import open_newest
 from odc.training.checkpoints.identity import fingerprint
 from tests.data.helpers import byte_level, tokenizer_of

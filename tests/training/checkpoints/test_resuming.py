@@ -13,7 +13,7 @@ from tensorboard.backend.event_processing.event_file_loader import EventFileLoad
 
 from odc.training import Config
 from odc.training.checkpoints import open_newest
-from odc.training.output import Job, Output
+from odc.training.records.output import Job, Output
 from tests.training.checkpoints.helpers import (
     assert_same_weights,
     changed,

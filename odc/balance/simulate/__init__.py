@@ -1,0 +1,1 @@
+"""Predicts how long a plan takes, and draws simulated and measured steps."""

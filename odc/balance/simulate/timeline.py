@@ -1,0 +1,74 @@
+"""What each rank did and when, simulated or measured."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+_MOST_LISTED = 8
+
+
+class Span(NamedTuple):
+    """A stretch of work on one rank, timed from the start of the step."""
+
+    rank: int
+    start: float
+    end: float
+    label: str = ""
+    tokens: int = 0
+    stolen: bool = False
+    split: bool = False
+    """Whether it is a shared microbatch. It then begins late by as long as it waited for the other ranks."""
+
+
+def label_of(whole: Collection[int], parts: Collection[int] = ()) -> str:
+    """Names a microbatch by the samples that it has parts of, and by its whole ones."""
+
+    def listed(samples: Collection[int]) -> str:
+        if len(samples) > _MOST_LISTED:
+            return f"{len(samples)} samples"
+        return ("sample " if len(samples) == 1 else "samples ") + ", ".join(map(str, samples))
+
+    return " and ".join([f"part of {listed(parts)}"] * bool(parts) + [listed(whole)] * bool(whole))
+
+
+@dataclass(frozen=True)
+class Timeline:
+    """One step. Measured times are in seconds, simulated ones in the cost model's unit."""
+
+    ranks: int
+    spans: tuple[Span, ...]
+
+    @cached_property
+    def duration(self) -> float:
+        """From the start of the step to the end of its last span."""
+        return max((span.end for span in self.spans), default=0.0)
+
+    @cached_property
+    def busy(self) -> tuple[float, ...]:
+        """How long each rank worked."""
+        busy = [0.0] * self.ranks
+        for span in self.spans:
+            busy[span.rank] += span.end - span.start
+        return tuple(busy)
+
+    @property
+    def idle(self) -> float:
+        """The share of rank-time spent waiting."""
+        return max(0.0, 1 - sum(self.busy) / (self.ranks * self.duration)) if self.duration else 0.0
+
+    def trace_events(self, offset: float = 0.0, step: int | None = None) -> list[dict[str, Any]]:
+        """Chrome trace events, which Perfetto opens as a JSON array, for a step begun at `offset` seconds."""
+        events: list[dict[str, Any]] = [
+            {"ph": "M", "name": "process_name", "pid": rank, "args": {"name": f"rank {rank}"}}
+            for rank in range(self.ranks)
+        ]
+        for span in self.spans:
+            # Rounding the ends, not the duration, keeps neighbours from overlapping, which Perfetto refuses.
+            start, end = round((offset + span.start) * 1e6), round((offset + span.end) * 1e6)
+            args = {"tokens": span.tokens, "stolen": span.stolen} | ({} if step is None else {"step": step})
+            category = "split" if span.split else "stolen" if span.stolen else "own"
+            names = {"name": span.label or "microbatch", "cat": category}
+            place = {"pid": span.rank, "tid": 0, "ts": start, "dur": end - start}
+            events.append({"ph": "X", **names, **place, "args": args})
+        return events

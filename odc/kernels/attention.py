@@ -1,0 +1,134 @@
+"""Causal attention over the spans of a microbatch, on PyTorch's own kernels."""
+
+import inspect
+from dataclasses import dataclass
+from functools import cache, partial
+
+import torch
+import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
+
+from odc.kernels.layout import Layout, Segments
+
+BLOCK_ROWS = 512
+"""How many queries run at a time where no kernel knows the mask."""
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One layer's attention. Tensors are (tokens, heads, head size); keys may have fewer heads."""
+
+    layer: int
+    scale: float
+    window: int | None = None
+    """How many keys a query sees, its own included."""
+    cap: float | None = None
+    """Scores become `cap * tanh(score / cap)`."""
+
+    def on_layout(
+        self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, layout: Layout
+    ) -> torch.Tensor:
+        """Attention over a microbatch, in one ragged call. `key` and `value` are the layout's table."""
+        return self(query, layout.gather(key), layout.gather(value), layout.spans, layout.keys)
+
+    def __call__(
+        self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, queries: Segments, keys: Segments
+    ) -> torch.Tensor:
+        """A segment may have more keys than queries: its last query belongs to its last key."""
+        group, size = query.shape[1] // key.shape[1], query.shape[2]
+        flash = self.cap is None and value.shape[2] == size and flash_can_run(query.device, query.dtype, size)
+        # Given grouped heads, FlashAttention takes single queries for decoding, and SDPA sends fp32 on a GPU
+        # to the back end that stores every score.
+        if group > 1 and not (flash and max(queries.lengths) > 1):
+            key, value = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)
+        return (_varlen if flash else _segment_by_segment)(self, query, key, value, queries, keys)
+
+    def weights(self, query: torch.Tensor, key: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+        """The attention weights in full, from inputs that have heads before tokens and an additive mask."""
+        scores = (query @ key.mT).float() * self.scale
+        if self.cap is not None:
+            scores = (scores / self.cap).tanh() * self.cap
+        return (scores + mask).softmax(-1).to(query.dtype)
+
+
+def flash_can_run(device: torch.device, dtype: torch.dtype, head_size: int) -> bool:
+    return (
+        device.type == "cuda"
+        and dtype in (torch.bfloat16, torch.float16)
+        and head_size in range(8, 257, 8)
+        and torch.cuda.get_device_capability(device) >= (8, 0)
+    )
+
+
+def _varlen(
+    kernel: Kernel,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    queries: Segments,
+    keys: Segments,
+) -> torch.Tensor:
+    from torch.nn.attention.varlen import varlen_attn
+
+    shapes = queries.boundaries, keys.boundaries, max(queries.lengths), max(keys.lengths)
+    earlier = -1 if kernel.window is None else kernel.window - 1
+    options = {"scale": kernel.scale, "window_size": (earlier, 0), **_grouping()}
+    output = varlen_attn(query, key, value, *shapes, **options)
+    assert isinstance(output, torch.Tensor)
+    return output
+
+
+@cache
+def _grouping() -> dict:
+    """torch 2.11 hands fewer key heads to FlashAttention unasked. Later releases want to be told."""
+    from torch.nn.attention.varlen import varlen_attn
+
+    return {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
+
+
+def _segment_by_segment(
+    kernel: Kernel,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    queries: Segments,
+    keys: Segments,
+) -> torch.Tensor:
+    outputs = []
+    parts = query.split(queries.lengths), key.split(keys.lengths), value.split(keys.lengths)
+    for segment in zip(*parts, strict=True):
+        # Only four-dimensional inputs reach SDPA's fused kernels.
+        q, k, v = (each.unsqueeze(0).transpose(1, 2) for each in segment)
+        if kernel.cap is None and q.shape[2] == k.shape[2] <= (kernel.window or k.shape[2]):
+            output = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=kernel.scale)
+        else:
+            output = _in_blocks(kernel, q, k, v)
+        outputs.append(output.transpose(1, 2).squeeze(0))
+    # Attention and the next projection both save the output: without a copy they share it.
+    return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+
+
+def _in_blocks(kernel: Kernel, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+    """Each block of queries runs against only the keys that it can see."""
+    run = partial(_block, kernel)
+    # Otherwise backward would keep every block's scores, or on a GPU an aligned copy of its mask.
+    if torch.is_grad_enabled() and (kernel.cap is not None or query.is_cuda):
+        run = partial(checkpoint, run, use_reentrant=False, preserve_rng_state=False)
+    outputs, first = [], key.shape[2] - query.shape[2]
+    for block in query.split(BLOCK_ROWS, 2):
+        seen = slice(max(first - kernel.window + 1, 0) if kernel.window else 0, first + block.shape[2])
+        outputs.append(run(block, key[:, :, seen], value[:, :, seen]))
+        first += block.shape[2]
+    return torch.cat(outputs, 2)
+
+
+def _block(kernel: Kernel, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+    rows, columns = query.shape[2], key.shape[2]
+    # With the queries reversed, the mask depends only on row + column, so it is a view of one vector.
+    diagonals = query.new_full((rows + columns - 1,), -torch.inf)
+    diagonals[max(columns - (kernel.window or columns), 0) : columns].zero_()
+    mask, query = diagonals.as_strided((rows, columns), (1, 1)), query.flip(2)
+    if kernel.cap is not None:
+        return (kernel.weights(query, key, mask) @ value).flip(2)
+    mask = mask.contiguous() if mask.is_cuda else mask
+    return F.scaled_dot_product_attention(query, key, value, mask, scale=kernel.scale).flip(2)

@@ -1,0 +1,100 @@
+"""The head with logits that stay in the compute dtype, and turn into their own gradient."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.autograd.function import once_differentiable
+
+from odc.kernels.fused.ops import kernels_for
+from odc.kernels.head import Head, add_product
+
+CHUNK_ROWS = 4096
+"""Each chunk reads and writes the weight's whole fp32 gradient, which fewer rows would not pay for."""
+
+
+@dataclass(frozen=True)
+class FusedHead(Head):
+    """It has no bias and no cap."""
+
+    equal_weights: bool = False
+    """Whether the loss gives every target of a call the same weight."""
+
+    def log_probs(self, hidden: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        assert self.bias is None
+        assert self.cap is None
+        # A row's gradient can be scaled afterwards. The weight's, a sum over rows, only by a common factor.
+        early = torch.is_grad_enabled() and (self.equal_weights or not self.weight.requires_grad)
+        return (_OnePass if early else _TwoPasses).apply(hidden, self.weight, targets, self.scale)
+
+
+class _OnePass(torch.autograd.Function):
+    """Forward also computes the gradients of the sum of its results."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: torch.Tensor, weight: torch.Tensor, targets: torch.Tensor, scale: float
+    ) -> torch.Tensor:
+        ones = hidden.new_ones(len(targets), dtype=torch.float32)
+        result, *gradients = _run(hidden, weight, targets, scale, ones, ctx.needs_input_grad[1])
+        ctx.save_for_backward(*gradients)
+        return result
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad_output: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        grad_hidden, grad_weight = ctx.saved_tensors
+        if grad_weight is not None:
+            # An ordinary check would make the host wait for the GPU.
+            torch._assert_async(
+                (grad_output.diff().nan_to_num() == 0).all(),
+                "equal_weights is set, but targets' weights differ.",
+            )
+            grad_weight = _scaled(grad_weight, grad_output[:1].sum(), grad_hidden.dtype)
+        return _scaled(grad_hidden, grad_output[:, None], grad_hidden.dtype), grad_weight, None, None
+
+
+class _TwoPasses(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: torch.Tensor, weight: torch.Tensor, targets: torch.Tensor, scale: float
+    ) -> torch.Tensor:
+        ctx.save_for_backward(hidden, weight, targets)
+        ctx.scale = scale
+        return _run(hidden, weight, targets, scale, None, False)[0]
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad_output: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        hidden, weight, targets = ctx.saved_tensors
+        _, grad_hidden, grad_weight = _run(hidden, weight, targets, ctx.scale, grad_output.contiguous(), True)
+        assert grad_weight is not None
+        return grad_hidden, grad_weight.to(weight.dtype), None, None
+
+
+def _run(
+    hidden: torch.Tensor,
+    weight: torch.Tensor,
+    targets: torch.Tensor,
+    scale: float,
+    grad_output: torch.Tensor | None,
+    trains_weight: bool,
+) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None]:
+    """The log-probabilities, and with `grad_output` the gradients of `hidden` and, in fp32, of `weight`."""
+    result = hidden.new_empty(len(targets), dtype=torch.float32)
+    grad_hidden = None if grad_output is None else hidden.new_empty(hidden.shape)
+    grad_weight = torch.zeros_like(weight, dtype=torch.float32) if trains_weight else None
+    for start in range(0, len(targets), CHUNK_ROWS):
+        rows = slice(start, start + CHUNK_ROWS)
+        logits, factors = hidden[rows] @ weight.T, None if grad_output is None else grad_output[rows]
+        result[rows] = kernels_for(logits).log_probs(logits, targets[rows], scale, factors)
+        if grad_hidden is not None:
+            torch.mm(logits, weight, out=grad_hidden[rows])
+        if grad_weight is not None:
+            add_product(grad_weight, logits.T, hidden[rows])
+        del logits  # Or it would outlive the making of the next chunk's.
+    return result, grad_hidden, grad_weight
+
+
+def _scaled(values: torch.Tensor, factors: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return torch.mul(values, factors, out=torch.empty_like(values, dtype=dtype))

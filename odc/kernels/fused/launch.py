@@ -1,0 +1,81 @@
+"""The functions of `reference.py`, on Triton's kernels. Only a GPU's path imports this."""
+
+import torch
+from triton import cdiv, next_power_of_2
+
+from odc.kernels.fused import kernels
+from odc.kernels.rotary import Tables
+
+_NORM_NUMBERS = 2048  # What a program holds at a time, unless one row has more.
+_NORM_TURNS = 16  # More turns leave fewer partial sums of the weight's gradient, and fewer programs.
+_SWIGLU_COLUMNS = 1024
+# Logits are overwritten in place, so a block must be large enough that no two threads hold the same one.
+_LOGIT_COLUMNS, _LOGIT_WARPS = 8192, 16
+
+
+def add_norm(
+    hidden: torch.Tensor, update: torch.Tensor | None, weight: torch.Tensor, eps: float
+) -> tuple[torch.Tensor, torch.Tensor]:
+    total, normed = hidden if update is None else torch.empty_like(hidden), torch.empty_like(hidden)
+    rows, shape = hidden.numel() // len(weight), _norm_shape(len(weight))
+    kernels.add_norm[cdiv(rows, shape["ROWS"]),](hidden, update, weight, total, normed, rows, eps, **shape)
+    return total, normed
+
+
+def add_norm_gradients(
+    total: torch.Tensor,
+    weight: torch.Tensor,
+    eps: float,
+    grad_total: torch.Tensor | None,
+    grad_norm: torch.Tensor,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    rows, shape = total.numel() // len(weight), _norm_shape(len(weight))
+    programs = cdiv(rows, shape["ROWS"] * _NORM_TURNS)
+    grad_input, grad_weight = (
+        torch.empty_like(total),
+        total.new_empty(programs, len(weight), dtype=torch.float32),
+    )
+    kernels.add_norm_gradients[programs,](
+        total, weight, grad_total, grad_norm, grad_input, grad_weight, rows, eps, TURNS=_NORM_TURNS, **shape
+    )
+    return grad_input, grad_weight.sum(0).to(weight.dtype)
+
+
+def rotate(heads: torch.Tensor, tables: Tables, direction: float) -> torch.Tensor:
+    (tokens, count, size), turned = heads.shape, heads.new_empty(heads.shape)
+    block = next_power_of_2(count), next_power_of_2(size // 2)
+    kernels.rotate[tokens,](heads, *tables, turned, heads.stride(0), direction, count, size // 2, *block)
+    return turned
+
+
+def swiglu(gate_and_up: torch.Tensor) -> torch.Tensor:
+    return _swiglu(gate_and_up, None, gate_and_up.new_empty(len(gate_and_up), gate_and_up.shape[1] // 2))
+
+
+def swiglu_gradient(gate_and_up: torch.Tensor, grad_output: torch.Tensor) -> torch.Tensor:
+    return _swiglu(gate_and_up, grad_output, torch.empty_like(gate_and_up))
+
+
+def log_probs(
+    logits: torch.Tensor, targets: torch.Tensor, scale: float, grad_output: torch.Tensor | None
+) -> torch.Tensor:
+    (rows, width), picked = logits.shape, logits.new_empty(len(logits), dtype=torch.float32)
+    kernels.log_probs[rows,](
+        logits, targets, grad_output, picked, scale, width, _LOGIT_COLUMNS, num_warps=_LOGIT_WARPS
+    )
+    return picked
+
+
+def _swiglu(
+    gate_and_up: torch.Tensor, grad_output: torch.Tensor | None, result: torch.Tensor
+) -> torch.Tensor:
+    width = gate_and_up.shape[1] // 2
+    programs = len(gate_and_up) * cdiv(width, _SWIGLU_COLUMNS)
+    kernels.swiglu[programs,](gate_and_up, grad_output, result, width, _SWIGLU_COLUMNS)
+    return result
+
+
+def _norm_shape(width: int) -> dict[str, int]:
+    columns = next_power_of_2(width)
+    rows = max(_NORM_NUMBERS // columns, 1)
+    return {"WIDTH": width, "ROWS": rows, "COLUMNS": columns, "num_warps": min(rows * columns // 256, 16)}

@@ -1,0 +1,67 @@
+"""What each Triton kernel computes, in plain PyTorch. This is what runs on a CPU.
+
+Every function computes in fp32 and rounds each result once. Tensors are contiguous unless it says otherwise.
+"""
+
+import torch
+import torch.nn.functional as F
+
+from odc.kernels import rotary
+
+
+def add_norm(
+    hidden: torch.Tensor, update: torch.Tensor | None, weight: torch.Tensor, eps: float
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """`hidden + update`, and the RMSNorm of that sum once it is rounded."""
+    total = hidden if update is None else hidden + update
+    return total, (total.float() * _inverse_rms(total, eps) * weight.float()).to(total.dtype)
+
+
+def add_norm_gradients(
+    total: torch.Tensor,
+    weight: torch.Tensor,
+    eps: float,
+    grad_total: torch.Tensor | None,
+    grad_norm: torch.Tensor,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Those of either summand and of the weight, from those of `add_norm`'s results."""
+    inverse = _inverse_rms(total, eps)
+    unit, grad_unit = total.float() * inverse, grad_norm.float() * weight.float()
+    gradient = (grad_unit - unit * (grad_unit * unit).mean(-1, keepdim=True)) * inverse
+    if grad_total is not None:
+        gradient += grad_total
+    return gradient.to(total.dtype), (grad_norm.float() * unit).flatten(0, -2).sum(0).to(weight.dtype)
+
+
+def rotate(heads: torch.Tensor, tables: rotary.Tables, direction: float) -> torch.Tensor:
+    """`direction` is 1, or -1 to turn back. Tables are fp32. The tokens of `heads` may lie apart."""
+    cos, signed_sin = tables
+    return rotary.rotate(heads.float(), (cos, signed_sin * direction)).to(heads.dtype)
+
+
+def swiglu(gate_and_up: torch.Tensor) -> torch.Tensor:
+    gate, up = gate_and_up.float().chunk(2, -1)
+    return (F.silu(gate) * up).to(gate_and_up.dtype)
+
+
+def swiglu_gradient(gate_and_up: torch.Tensor, grad_output: torch.Tensor) -> torch.Tensor:
+    gate, up = gate_and_up.float().chunk(2, -1)
+    sigmoid = gate.sigmoid()
+    grad_gate = grad_output * up * sigmoid * (1 + gate * (1 - sigmoid))
+    return torch.cat([grad_gate, grad_output * gate * sigmoid], -1).to(gate_and_up.dtype)
+
+
+def log_probs(
+    logits: torch.Tensor, targets: torch.Tensor, scale: float, grad_output: torch.Tensor | None
+) -> torch.Tensor:
+    """`log_softmax(scale * logits)` at `targets`. With `grad_output`, `logits` becomes its own gradient."""
+    every = (logits.float() * scale).log_softmax(-1)
+    picked = every.gather(1, targets[:, None]).squeeze(1)
+    if grad_output is not None:
+        factors = grad_output[:, None] * scale
+        logits.copy_(every.exp_().mul_(-factors).scatter_add_(1, targets[:, None], factors))
+    return picked
+
+
+def _inverse_rms(values: torch.Tensor, eps: float) -> torch.Tensor:
+    return (values.float().square().mean(-1, keepdim=True) + eps).rsqrt()

@@ -1,0 +1,1 @@
+"""Starting ranks, their meeting, signals, failures and restarts."""

@@ -1,0 +1,48 @@
+"""How a scheduler's microbatches are handed to a model."""
+
+import sys
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import nn
+
+from odc.errors import UsageError
+from odc.models.capabilities import Capabilities
+from odc.models.packing import Packed
+
+_UNDECLARED = Capabilities(
+    packs=False, whole_because="it is no transformers model, and declares no `capabilities`"
+)
+
+
+class Caller:
+    """Calls a module whose forward takes a `Packed`, as its argument `batch`."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self.capabilities: Capabilities = getattr(model, "capabilities", _UNDECLARED)
+
+    def inputs(self, batch: Packed) -> dict[str, Any]:
+        return {"batch": batch}
+
+    def log_probs(self, batch: Packed, temperature: float) -> torch.Tensor:
+        """A `LanguageModel` returns them by itself."""
+        result = self._model(batch, temperature=temperature)
+        if not isinstance(result, torch.Tensor) or result.shape != batch.targets.shape:
+            raise UsageError("log_probs() needs a module that returns one log-probability for each target.")
+        return result
+
+    def prepared(self) -> AbstractContextManager[None]:
+        """Inside, the model takes `inputs`."""
+        return nullcontext()
+
+
+def find_network(model: nn.Module) -> Any:
+    """The transformers language model that `model` is, or wraps as PEFT does. None if there is none."""
+    if hasattr(model, "capabilities") or "transformers" not in sys.modules:
+        return None
+    from transformers import PreTrainedModel
+
+    networks = (each for each in model.modules() if isinstance(each, PreTrainedModel))
+    return next((each for each in networks if each.get_output_embeddings() is not None), None)

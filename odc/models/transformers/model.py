@@ -1,0 +1,171 @@
+"""Any causal language model of transformers, behind `LanguageModel`."""
+
+import inspect
+import json
+import zlib
+from collections.abc import Callable
+from functools import partial
+from itertools import groupby
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+from transformers.core_model_loading import revert_weight_conversion
+from transformers.pytorch_utils import Conv1D
+
+from odc.errors import UsageError
+from odc.kernels.head import Head
+from odc.models.base import LanguageModel
+from odc.models.lora import Site
+from odc.models.packing import Packed
+from odc.models.transformers.attention import PACKED
+from odc.models.transformers.network import HeadTap, build_network, read_config
+from odc.models.transformers.shape import costs_of, max_length_of, unit_paths
+from odc.models.transformers.trial import try_out
+from odc.models.transformers.weights import ConvertedFolder
+from odc.models.weights.exporting import Tensors
+from odc.models.weights.shards import Shard
+
+_PREFIX = "network."
+
+
+class Wrapped(LanguageModel):
+    def __init__(self, values: dict[str, Any], trust_remote_code: bool) -> None:
+        super().__init__()
+        try:
+            config = read_config(values, trust_remote_code)
+            self._findings = try_out(config, trust_remote_code)
+        except UsageError:
+            raise
+        except Exception as error:  # A config that transformers cannot use may fail in any way.
+            reason = " ".join(str(error).split())[:300]
+            raise UsageError(
+                f"transformers cannot run model_type={values.get('model_type')!r} as a causal language "
+                f"model with this config. {type(error).__name__}: {reason}"
+            ) from error
+        text = config.get_text_config()
+        self.unpacked_because = self._findings.unpacked_because
+        self.keys_and_values_per_token = self._findings.keys_and_values_per_token
+        self.splits_samples, self.whole_because = (
+            not self._findings.whole_because,
+            self._findings.whole_because or "",
+        )
+        # Of transformers' own kernels only the plain one caps scores.
+        own_attention = "eager" if getattr(text, "attn_logit_softcapping", None) else None
+        attention = own_attention if self.unpacked_because else PACKED
+        self._build = partial(build_network, config, trust_remote_code, attention)
+        self.network = network = self._build()
+        tap = HeadTap(network)
+        self._head_path, self._unit_paths, self.vocab_size = tap.path, unit_paths(network), tap.vocab_size
+        embedding = network.get_input_embeddings()
+        path = next(path for path, module in network.named_modules() if module is embedding)
+        self._tie = (f"{tap.path}.weight", f"{path}.weight") if tap.tied else None
+        _refuse_shared_parameters(network)
+        self._state = network.state_dict()
+        # `to_empty` wipes the buffers, and no folder holds those that are not persistent.
+        self._constants = dict(network.named_buffers(remove_duplicate=False))
+        self.max_length = max_length_of(config)
+        self.flops, self.activations_per_token = costs_of(text, self.units(), tap.vocab_size, tap.width)
+        for unit in self.units():
+            # transformers' own checkpointing needs training mode, and wraps the unit's gather as well.
+            unit.forward = partial(self._run_unit, unit.forward)
+
+    def train(self, mode: bool = True) -> Self:
+        """The network stays in evaluation mode, which has no dropout and no router noise."""
+        self.training = mode
+        return self
+
+    def hidden_states(self, batch: Packed) -> torch.Tensor:
+        tap = self.network.get_submodule(self._head_path)
+        if self.unpacked_because and batch.attention is not None:
+            raise UsageError(f"This model takes no attention function: {self.unpacked_because}.")
+        run = tap.one_by_one if self.unpacked_because else tap.packed
+        return run(self.network, batch).to(self.output_head().weight.dtype)
+
+    def output_head(self) -> Head:
+        tap = self.network.get_submodule(self._head_path)
+        weight = (self.network.get_input_embeddings() if tap.tied else tap).weight
+        return Head(weight, tap.bias, self._findings.logit_scale, self._findings.logit_cap)
+
+    def units(self) -> list[nn.Module]:
+        return [self.network.get_submodule(path) for path in self._unit_paths]
+
+    def linear_layers(self) -> list[Site]:
+        sites = []
+        for path, unit in zip(self._unit_paths, self.units(), strict=True):
+            for name, layer in unit.named_modules(prefix=path):
+                # Some routers subclass Linear, but return more than its output.
+                if isinstance(layer, nn.Linear | Conv1D) and "Router" not in type(layer).__name__:
+                    conv1d = isinstance(layer, Conv1D)
+                    outputs, inputs = (layer.weight.T if conv1d else layer.weight).shape
+                    sites.append(Site(name, _PREFIX + name, range(outputs), inputs, conv1d, conv1d))
+        return sites
+
+    def draw_weights(self, shards: dict[str, Shard], seed: int) -> None:
+        """Every rank draws each unit whole on the host, as transformers would, and keeps its rows."""
+        self._restore_constants()
+        twin = self._build()
+        for path in (*self._unit_paths, ""):
+            module = twin.get_submodule(path)
+            names = [name for name, _ in module.named_parameters(path, remove_duplicate=False)]
+            names = [name for name in names if name in self._state and self._unit_of(name) == path]
+            drawn = {name: torch.full(self._state[name].shape, torch.nan) for name in names}
+            twin.load_state_dict(drawn, strict=False, assign=True)
+            with torch.random.fork_rng([]):
+                torch.default_generator.manual_seed(zlib.crc32(f"{seed} {path}".encode()))
+                module.apply(twin._init_weights)
+            for name, whole in drawn.items():
+                if whole.isnan().any():
+                    raise UsageError(f"transformers has no rule to draw {name}. Start from saved weights.")
+                shards[_PREFIX + name].take(whole)
+            twin.load_state_dict({name: self._state[name] for name in names}, strict=False, assign=True)
+
+    def check(self, folder: Path) -> None:
+        ConvertedFolder(folder, self.network, self._state, self._tie)
+
+    def read_weights(self, shards: dict[str, Shard], folder: Path) -> None:
+        self._restore_constants()
+        weights = ConvertedFolder(folder, self.network, self._state, self._tie)
+        weights.read_into({name.removeprefix(_PREFIX): shard for name, shard in shards.items()})
+
+    def documents(self) -> dict[str, Any]:
+        kind = type(self.network)
+        config = json.loads(self.network.config.to_json_string()) | {"architectures": [kind.__name__]}
+        code = Path(inspect.getfile(kind)).parent.glob("*.py") if kind.is_custom_code() else ()
+        return {"config.json": config} | {file.name: file for file in code if file.name != "__init__.py"}
+
+    def export_groups(self, names: list[str]) -> list[list[str]]:
+        """A unit at a time, since a stored tensor may join several of its parameters."""
+        groups = groupby(names, lambda name: self._unit_of(name.removeprefix(_PREFIX)) or name)
+        return [list(group) for _, group in groups]
+
+    def stored_tensors(self, tensors: Tensors, dtype: torch.dtype) -> Tensors:
+        state = {name.removeprefix(_PREFIX): tensor for name, tensor in tensors.items()}
+        state = {name: each if name in self._constants else each.to(dtype) for name, each in state.items()}
+        return revert_weight_conversion(self.network, state)
+
+    def _run_unit(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if self.recompute and torch.is_grad_enabled():
+            return checkpoint(
+                partial(forward, **kwargs), *args, use_reentrant=False, preserve_rng_state=False
+            )
+        return forward(*args, **kwargs)
+
+    def _unit_of(self, name: str) -> str:
+        return next((path for path in self._unit_paths if name.startswith(f"{path}.")), "")
+
+    def _restore_constants(self) -> None:
+        for name, values in self._constants.items():
+            self.network.get_buffer(name).copy_(values)
+
+
+def _refuse_shared_parameters(network: nn.Module) -> None:
+    first_names: dict[nn.Parameter, str] = {}
+    for name, parameter in network.named_parameters(remove_duplicate=False):
+        if (first := first_names.setdefault(parameter, name)) != name:
+            raise UsageError(
+                f"{type(network).__name__} cannot be trained: {name} is tied to {first}, and only a tie "
+                "between the head and the embedding is supported."
+            )

@@ -1,0 +1,90 @@
+"""Building a transformers model without its weights, and running it up to its head."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM
+
+from odc.errors import UsageError
+from odc.models.base import ORIGIN
+from odc.models.hf_config import refuse_quantised
+from odc.models.packing import Packed
+from odc.models.transformers.attention import packed_inputs
+
+
+def read_config(values: dict[str, Any], trust_remote_code: bool) -> Any:
+    refuse_quantised(values)
+    model_type = values.get("model_type")
+    if values.get("auto_map") and trust_remote_code and ORIGIN in values:
+        return AutoConfig.from_pretrained(values[ORIGIN], trust_remote_code=True)
+    if isinstance(model_type, str) and model_type in CONFIG_MAPPING:
+        return CONFIG_MAPPING[model_type].from_dict(copy.deepcopy(values))
+    if values.get("auto_map"):
+        raise UsageError(
+            f"model_type={model_type!r} needs the Python code that comes with the model. If you have read "
+            "and trust it, set model.type to {type: transformers, trust_remote_code: true}."
+        )
+    raise UsageError(
+        f"The model's config has model_type={model_type!r}, which transformers does not know. "
+        "Check it, or upgrade transformers."
+    )
+
+
+def build_network(config: Any, trust_remote_code: bool, attention: str | None) -> Any:
+    """Parameters are on the meta device. Buffers are real, since only a constructor knows their values."""
+
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
+        return None if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+
+    with torch.device("cpu"), torch.random.fork_rng([]), register_module_parameter_registration_hook(to_meta):
+        network = AutoModelForCausalLM.from_config(
+            copy.deepcopy(config),
+            attn_implementation=attention,
+            dtype=torch.float32,
+            trust_remote_code=trust_remote_code,
+        )
+    # The grouped kernel needs rows that start on 16-byte boundaries.
+    if any(each.ndim == 3 and (each.shape[1] % 8 or each.shape[2] % 8) for each in network.parameters()):
+        network.config._experts_implementation = "eager"
+    return network.eval()
+
+
+class HeadTap(nn.Module):
+    """Stands where the head was, and keeps its input in place of making logits.
+
+    It has no weight if that is tied to the embedding, so there is no tie for sharding or `to_empty` to break.
+    """
+
+    def __init__(self, network: Any) -> None:
+        super().__init__()
+        head = network.get_output_embeddings()
+        if type(head) is not nn.Linear:
+            raise UsageError(f"{type(network).__name__} cannot be trained: its head is not one linear layer.")
+        self.path = next(name for name, module in network.named_modules() if module is head)
+        self.tied = head.weight is network.get_input_embeddings().weight
+        self.vocab_size, self.width = head.weight.shape
+        # Some models read the dtype of their head's weight.
+        self.weight = torch.empty(0, device="cpu") if self.tied else head.weight
+        self.bias = head.bias
+        self.answer: torch.Tensor | None = None
+        """What to return as logits, to see what the model makes of them."""
+        self._hidden: list[torch.Tensor] = []
+        network.set_submodule(self.path, self)
+
+    def forward(self, hidden: torch.Tensor) -> torch.Tensor:
+        self._hidden.append(hidden)
+        return hidden.new_empty(1, 0, self.vocab_size) if self.answer is None else self.answer.clone()
+
+    def packed(self, network: Any, batch: Packed) -> torch.Tensor:
+        network(**packed_inputs(batch))
+        return self._hidden.pop()[0]
+
+    def one_by_one(self, network: Any, batch: Packed) -> torch.Tensor:
+        outputs = []
+        for input_ids in batch.input_ids.split(batch.lengths):
+            network(input_ids[None], use_cache=False)
+            outputs.append(self._hidden.pop()[0])
+        return torch.cat(outputs)

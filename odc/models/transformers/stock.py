@@ -1,0 +1,106 @@
+"""Calls a transformers model that the user has built and sharded, leaving its code as it is."""
+
+import dataclasses
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from odc.errors import UsageError
+from odc.kernels.head import Head
+from odc.models.calling import Caller
+from odc.models.capabilities import Capabilities
+from odc.models.packing import Packed
+from odc.models.transformers.attention import PACKED, packed_inputs
+from odc.models.transformers.shape import costs_of, max_length_of, unit_paths
+from odc.models.transformers.trial import Findings, packing_obstacle, trial_batch, try_out
+
+_DROPOUT_KEYS = ("attention_dropout", "attn_pdrop")
+
+
+class StockCaller(Caller):
+    """`network` is `model`, or the transformers model inside it."""
+
+    def __init__(self, model: nn.Module, network: Any) -> None:
+        self._model, self._network, self._config = model, network, network.config.get_text_config()
+        self._findings: Findings | None = None
+        vocab_size, width = network.get_input_embeddings().weight.shape
+        units = [network.get_submodule(path) for path in unit_paths(network)]
+        flops, _ = costs_of(self._config, units, vocab_size, width)
+        self.capabilities = Capabilities(
+            vocab_size=vocab_size, max_length=max_length_of(network.config), flops=flops
+        )
+
+    def find_obstacle(self, device: torch.device, dtype: torch.dtype) -> str | None:
+        """Why samples cannot be packed, if they cannot. It runs the model, so every rank calls it.
+
+        A stand-in with a shrunken config shows what only long samples would. The model itself then shows
+        whatever has been done to this instance.
+        """
+        name = type(self._network).__name__.removeprefix("FSDP")
+        try:
+            self._findings = try_out(self._network.config, trust_remote_code=False)
+        except Exception as error:  # A config that cannot be shrunk may fail in any way.
+            return f"{name} could not be tried ({' '.join(str(error).split())[:200]})"
+        if self._findings.unpacked_because:
+            return self._findings.unpacked_because
+        if self._network.training and (
+            key := next((k for k in _DROPOUT_KEYS if getattr(self._config, k, 0)), None)
+        ):
+            return f"{name} has {key}={getattr(self._config, key)}, and ODC's attention has no dropout"
+
+        def run(batch: Packed) -> torch.Tensor:
+            return self._model(**packed_inputs(batch)).logits[0].float()
+
+        with ExitStack() as stack, torch.no_grad(), self.prepared():
+            for module in self._model.modules():
+                stack.callback(setattr, module, "training", module.training)
+                module.training = False
+            batch, tolerance = trial_batch(device), max(2e-4, 4 * torch.finfo(dtype).eps)
+            obstacle = packing_obstacle(run, batch, run(batch), tolerance)
+        return obstacle and f"this {name} {obstacle}"
+
+    def conclude(self, obstacle: str | None) -> None:
+        """Set `capabilities`, given what `find_obstacle` has found on any rank."""
+        found = None if obstacle else self._findings
+        self.capabilities = dataclasses.replace(
+            self.capabilities,
+            packs=obstacle is None,
+            keys_and_values_per_token=found.keys_and_values_per_token if found else 0,
+            whole_because=(found.whole_because if found else obstacle) or "",
+        )
+
+    def inputs(self, batch: Packed) -> dict[str, Any]:
+        if self.capabilities.packs:
+            return packed_inputs(batch) | {"logits_to_keep": batch.rows}
+        return {"input_ids": batch.input_ids[None], "use_cache": False, "logits_to_keep": batch.rows}
+
+    def log_probs(self, batch: Packed, temperature: float) -> torch.Tensor:
+        """The chunked head runs in a hook of the model's own, when FSDP2 has gathered its weight."""
+        layer, findings, results = self._network.get_output_embeddings(), self._findings, []
+        if findings is None or not isinstance(layer, nn.Linear):
+            raise UsageError("log_probs() needs a head that is one linear layer. Use the model's logits.")
+
+        def divert(_: nn.Module, args: tuple[torch.Tensor]) -> torch.Tensor:
+            head = Head(layer.weight, layer.bias, findings.logit_scale, findings.logit_cap)
+            hidden = args[0][0].to(layer.weight.dtype)
+            results.append(head.at_temperature(temperature).log_probs(hidden, batch.targets))
+            return args[0][:, :0]
+
+        with layer.register_forward_pre_hook(divert):
+            no_logits = self._model(**self.inputs(batch)).logits
+        # Adding 0 leads backward through the model's output, where FSDP2 gathers the head's weight again.
+        # Autograd takes later operations first, so that comes before the chunked head's backward.
+        return results[0] + no_logits.sum()
+
+    @contextmanager
+    def prepared(self) -> Iterator[None]:
+        before = self._config._attn_implementation
+        if self.capabilities.packs:
+            self._config._attn_implementation = PACKED
+        try:
+            yield
+        finally:
+            self._config._attn_implementation = before

@@ -1,0 +1,198 @@
+"""The exchange of keys and values between the ranks of a shared microbatch, while all others run on.
+
+In each layer a rank puts into each peer's inbox the keys and values that the peer's spans attend to, and
+signals it. Backward sends their gradients the opposite way, and the owner adds them up in the order of the
+ranks. So a layer takes one message for each peer and pass, however many spans there are.
+
+[Note: members meet at every layer]
+The ranks of a shared microbatch must make the same exchanges in the same order, recomputation included, and
+all ranks take their shared microbatches in one global order. Then nobody waits in a circle. Each signal says
+which exchange it belongs to, so a rank that strays causes an error and not a wait.
+
+An inbox has two slots, which a microbatch's exchanges use in turn. A rank that has a peer's signal for one
+exchange knows that the peer has read the one before, whose slot is therefore free for the next.
+"""
+
+import struct
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+import torch
+from torch.autograd.function import once_differentiable
+
+from odc.comm import Connection, Window
+from odc.comm.gather import aligned_offsets
+from odc.errors import UsageError
+from odc.kernels.attention import Kernel
+from odc.schedule.routes import Route, TokenSpan, Trade, route_of
+from odc.schedule.stopwatch import Stopwatch
+
+_NOTE = struct.Struct("qqq")
+_UNRECEIVED = 3  # A microbatch's last exchange, its end, and the beginning of the next.
+_GROWTH = 1.5  # A window is freed only with its connection, so inboxes grow in large steps.
+
+
+class _Phase(IntEnum):
+    BEGIN, FORWARD, BACKWARD, SUM, END = range(5)
+
+
+class _Tag(NamedTuple):
+    """Which exchange a signal belongs to."""
+
+    phase: int
+    layer: int = 0
+    row_bytes: int = 0
+
+    def __str__(self) -> str:
+        passes = (
+            f"layer {self.layer}'s {name} ({self.row_bytes} bytes a token)"
+            for name in ("forward", "backward")
+        )
+        return ("its beginning", *passes, "a sum by sample", "its end")[self.phase]
+
+
+class KeyExchange:
+    """Every rank's inbox and signals. Making it is collective."""
+
+    def __init__(self, connection: Connection, stopwatch: Stopwatch) -> None:
+        self._connection, self._stopwatch = connection, stopwatch
+        self.group = connection.group
+        self._signals = connection.signals(_UNRECEIVED)
+        self._inboxes: Window | None = None
+        self._slot_bytes = 0
+
+    def reserve(self, nbytes: int) -> None:
+        """Make room for exchanges in which a rank receives `nbytes`. Collective, between steps."""
+        if nbytes > self._slot_bytes:
+            self._slot_bytes = aligned_offsets([int(_GROWTH * nbytes)])[-1]
+            self._inboxes = self._connection.window(2 * self._slot_bytes)
+
+    @contextmanager
+    def meeting(self, spans: Sequence[TokenSpan], peers: Sequence[int]) -> Iterator["Meeting"]:
+        """For one microbatch. `peers` are the ranks that this one shares a sample with."""
+        self._meet(peers, _Tag(_Phase.BEGIN))  # They have emptied their inboxes.
+        yield (meeting := Meeting(self, spans, peers))
+        meeting.has_ended = True
+        for peer in peers:
+            self._signals.send(peer, _NOTE.pack(*_Tag(_Phase.END)))
+
+    def trade(
+        self, rows: torch.Tensor, trade: Trade, peers: Sequence[int], slot: int, tag: _Tag
+    ) -> torch.Tensor:
+        """Send `rows`, and return those that arrive. They are in the inbox, so read them before the next trade."""
+        row_bytes, start = rows.shape[1] * rows.itemsize, slot * self._slot_bytes
+        if (
+            max([trade.arriving, *(each.offset + each.rows for each in trade.messages)]) * row_bytes
+            > self._slot_bytes
+        ):
+            raise UsageError(
+                f"Layer {tag.layer} has {rows.shape[1]} keys and values a token in {rows.dtype}, which is more "
+                "than the model's `keys_and_values_per_token` in its parameters' dtype."
+            )
+        assert self._inboxes is not None
+        pieces = rows.split([each.rows for each in trade.messages]) if trade.messages else ()
+        for piece, (peer, _, offset) in zip(pieces, trade.messages, strict=True):
+            self._inboxes.put(piece, peer, start + offset * row_bytes)
+        self._meet(peers, tag._replace(row_bytes=row_bytes))
+        arrived = self._inboxes.local[start : start + trade.arriving * row_bytes]
+        return arrived.view(rows.dtype).view(trade.arriving, rows.shape[1])
+
+    def _meet(self, peers: Sequence[int], tag: _Tag) -> None:
+        for peer in peers:
+            self._signals.send(peer, _NOTE.pack(*tag))
+        with self._stopwatch.paused():
+            for peer in peers:
+                theirs = self._receive(peer)
+                if (tag.phase, theirs.phase) == (_Phase.BEGIN, _Phase.END):
+                    theirs = self._receive(peer)  # Nobody waits for an end, so the last one was still there.
+                if theirs != tag:
+                    raise UsageError(
+                        f"Ranks {self.group.rank} and {peer} share a microbatch, but the first has reached {tag} "
+                        f"and the second {theirs}. All ranks must run the same forward and backward passes "
+                        "on every microbatch."
+                    )
+
+    def _receive(self, peer: int) -> _Tag:
+        return _Tag(*_NOTE.unpack_from(self._signals.receive(peer, "reach the same layer of a split sample")))
+
+
+class Meeting:
+    """This rank's exchanges in one shared microbatch."""
+
+    def __init__(self, exchange: KeyExchange, spans: Sequence[TokenSpan], peers: Sequence[int]) -> None:
+        self._exchange, self._spans, self._peers = exchange, spans, peers
+        self._routes: dict[int | None, Route] = {}
+        self._trades = 0
+        self.has_ended = False
+
+    def attend(
+        self, kernel: Kernel, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor
+    ) -> torch.Tensor:
+        """A layer's attention, for `Packed.attention`."""
+        if kernel.window not in self._routes:
+            self._routes[kernel.window] = route_of(
+                self._spans, self._exchange.group.rank, kernel.window, key.device
+            )
+        route = self._routes[kernel.window]
+        key, value = _WithContext.apply(key, value, self, route, kernel.layer or 0)
+        return kernel.on_layout(query, key, value, route.layout)
+
+    def add_up(self, values: torch.Tensor, trade: Trade) -> torch.Tensor:
+        """The sum of a vector over this rank and its peers, which `trade` has one row for. It is differentiable."""
+        return _AddUp.apply(values, self, trade)
+
+    def trade(self, rows: torch.Tensor, trade: Trade, tag: _Tag) -> torch.Tensor:
+        if self.has_ended:
+            raise UsageError(
+                "A microbatch's forward and backward must run before the loop takes the next one."
+            )
+        self._trades += 1
+        return self._exchange.trade(rows, trade, self._peers, self._trades % 2, tag)
+
+
+class _WithContext(torch.autograd.Function):
+    """From this rank's keys and values to its layout's table. Both travel in one row a token."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, key: torch.Tensor, value: torch.Tensor, meeting: Meeting, route: Route, layer: int
+    ) -> tuple[torch.Tensor, ...]:
+        ctx.meeting, ctx.route, ctx.layer, ctx.tokens = meeting, route, layer, len(key)
+        sent = _joined(key, value).index_select(0, route.sent_rows)
+        arrived = meeting.trade(sent, route.forward, _Tag(_Phase.FORWARD, layer))
+        return tuple(torch.cat(each) for each in zip((key, value), _parted(arrived, key, value), strict=True))
+
+    @staticmethod
+    @once_differentiable
+    def backward(
+        ctx: Any, grad_key: torch.Tensor, grad_value: torch.Tensor
+    ) -> tuple[torch.Tensor | None, ...]:
+        joined, route = _joined(grad_key, grad_value), ctx.route
+        arrived = ctx.meeting.trade(joined[ctx.tokens :], route.backward, _Tag(_Phase.BACKWARD, ctx.layer))
+        wide = torch.promote_types(joined.dtype, torch.float32)
+        total = joined[: ctx.tokens].to(wide).index_add_(0, route.sent_rows, arrived.to(wide))
+        return *_parted(total.to(joined.dtype), grad_key, grad_value), None, None, None
+
+
+class _AddUp(torch.autograd.Function):
+    """Every rank's result takes the same from each peer, so its gradient is the same sum."""
+
+    @staticmethod
+    def forward(ctx: Any, values: torch.Tensor, meeting: Meeting, trade: Trade) -> torch.Tensor:
+        ctx.meeting, ctx.trade = meeting, trade
+        return values + meeting.trade(values.repeat(len(trade.messages), 1), trade, _Tag(_Phase.SUM)).sum(0)
+
+    @staticmethod
+    def backward(ctx: Any, grad_output: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+        return _AddUp.apply(grad_output, ctx.meeting, ctx.trade), None, None
+
+
+def _joined(key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+    return torch.cat([key.flatten(1), value.flatten(1)], 1)
+
+
+def _parted(rows: torch.Tensor, *like: torch.Tensor) -> list[torch.Tensor]:
+    parts = rows.split([each.shape[1:].numel() for each in like], 1)
+    return [part.unflatten(1, each.shape[1:]) for part, each in zip(parts, like, strict=True)]

@@ -1,0 +1,92 @@
+"""Plans for a scheduler's steps. Every rank plans by itself, from the same facts."""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+
+from odc.balance import CostModel, Measurement, Plan, Policy, Workload, make_plan
+from odc.balance.cost import on_gpus
+from odc.errors import UsageError
+from odc.models.capabilities import FlopCounts
+
+# Before Hopper, and from it on. A constant and not a measurement, so that plans repeat.
+_FLOPS_PER_SM = (1.8e12, 4.6e12)
+
+
+def flops_per_s(device: torch.device) -> float:
+    """About what a GPU sustains in bf16, or 0 for a CPU."""
+    if device.type != "cuda":
+        return 0.0
+    properties = torch.cuda.get_device_properties(device)
+    return properties.multi_processor_count * _FLOPS_PER_SM[properties.major >= 9]
+
+
+def priced(cost: CostModel, flops: FlopCounts | None, layers: int, rate: float) -> CostModel:
+    """`cost`, with what the user left open filled in for a model on devices of `rate` FLOP/s."""
+    if flops is None:
+        return cost
+    return (
+        on_gpus(cost, flops.crossover, layers, flops.per_token / rate)
+        if rate
+        else cost.for_model(flops.crossover)
+    )
+
+
+@dataclass(frozen=True)
+class Items(Workload):
+    """Attention stays inside a sample, so an item of several costs less than one sample of its length."""
+
+    sample_lengths: tuple[tuple[int, ...], ...] = ()
+
+    @cached_property
+    def samples(self) -> tuple[tuple[int, ...], ...]:
+        """The lengths of each item's samples."""
+        return self.sample_lengths or tuple((length,) for length in self.lengths)
+
+    @cached_property
+    def costs(self) -> tuple[float, ...]:
+        return tuple(sum(map(self.cost, lengths)) for lengths in self.samples)
+
+
+@dataclass
+class Planner:
+    policy: Policy
+    template: Items
+    """A workload with no samples. Its cost model is replaced as it learns."""
+    speeds: Sequence[float] | None
+    """If given, they replace those that are learnt."""
+    lockstep: bool
+    packs: bool
+    whole_because: str
+    """Why no sample is split, where the template is not splittable."""
+    splits_only_overlong: bool
+
+    def learn(self, measurements: Sequence[Measurement]) -> None:
+        self.template = dataclasses.replace(self.template, cost=self.template.cost.updated(measurements))
+
+    def plan(
+        self, lengths: Sequence[int], sample_lengths: Sequence[Sequence[int]] = ()
+    ) -> tuple[Plan, Items]:
+        template = self.template
+        is_overlong = max(lengths, default=0) > template.microbatch_tokens
+        workload = dataclasses.replace(
+            template,
+            lengths=tuple(lengths),
+            sample_lengths=tuple(map(tuple, sample_lengths)),
+            speeds=tuple(self.speeds or template.cost.speeds(template.ranks) or ()),
+            splittable=template.splittable
+            and not sample_lengths
+            and (is_overlong or not self.splits_only_overlong),
+        )
+        try:
+            plan = make_plan(self.policy, workload)
+        except UsageError as error:
+            if is_overlong and not template.splittable:
+                raise UsageError(f"{error} It cannot be split: {self.whole_because}.") from None
+            raise
+        if not self.packs:
+            plan = Plan.of([[sample] for each in rank for sample in each] for rank in plan.ranks)
+        return plan.padded() if self.lockstep else plan, workload

@@ -1,0 +1,135 @@
+"""Runs a plan on this rank: hands out its microbatches, times them, and sees that the loop runs each."""
+
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from odc.balance import Plan, Workload
+from odc.comm import Group
+from odc.errors import UsageError
+from odc.models.calling import Caller
+from odc.schedule.exchange import KeyExchange
+from odc.schedule.microbatch import Microbatch, Share
+from odc.schedule.routes import most_rows_arriving, spans_of
+from odc.schedule.samples import Tokens
+from odc.schedule.stealing import Claims, follow_gpu
+from odc.schedule.stopwatch import Stopwatch, differentiable
+from odc.schedule.timing import Ran
+from odc.sharding import Engine
+
+_SUM_BYTES = 8
+
+
+class Runner:
+    """Making it is collective. `token_bytes` is what a token's keys and values take, or 0 if nothing is split."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        group: Group,
+        caller: Caller,
+        blocks: list[nn.Module],
+        token_bytes: int,
+        steal: bool,
+    ) -> None:
+        self.engine, self.group = engine, group
+        self._caller, self._blocks, self._token_bytes = caller, blocks, token_bytes
+        self._stopwatch, connection = Stopwatch(group.device), engine.connection
+        self._exchange = KeyExchange(connection, self._stopwatch) if connection and token_bytes else None
+        self._claims = Claims(connection) if connection and steal else None
+        self._ran: list[tuple[bool, int, int, bool]] = []
+        self._has_run = self._needs_backward = self._had_backward = False
+
+    @contextmanager
+    def running(
+        self, plan: Plan, workload: Workload, tokens: Sequence[Tokens] | None
+    ) -> Iterator[Iterator[Microbatch]]:
+        """Collective. Inside the engine's step, gives this rank's microbatches."""
+        if self._exchange and plan.shared:
+            rows = max(workload.microbatch_tokens, *map(most_rows_arriving, plan.shared))
+            sums = max(len(shared.parts) * len(shared.splits) for shared in plan.shared)
+            self._exchange.reserve(max(rows * self._token_bytes, sums * _SUM_BYTES))
+        if self._claims:
+            self._claims.reset()
+        with self.engine.step(), self._caller.prepared(), self._hooks():
+            self._stopwatch.reset()
+            self._ran = []
+            with closing(self._microbatches(plan, workload, tokens)) as microbatches:
+                yield microbatches
+                if next(microbatches, None) is not None:
+                    raise UsageError(
+                        f"Rank {self.group.rank} left the step's loop early, so some samples would not be trained. "
+                        "Run every microbatch, and stop between steps."
+                    )
+
+    def ran(self) -> list[Ran]:
+        """What this rank did in the last step."""
+        return [Ran(*work, *times) for work, times in zip(self._ran, self._stopwatch.read(), strict=True)]
+
+    def _microbatches(
+        self, plan: Plan, workload: Workload, tokens: Sequence[Tokens] | None
+    ) -> Generator[Microbatch, None, None]:
+        rank, device, lengths = self.group.rank, self.group.device, workload.lengths
+        for number, shared in enumerate(plan.shared):
+            if rank in shared.parts:
+                assert self._exchange is not None
+                peers = sorted(
+                    {peer for each in shared.splits if rank in each.ranks for peer in each.ranks} - {rank}
+                )
+                with (
+                    self._stopwatch.stretch(),
+                    self._exchange.meeting(spans_of(shared, lengths), peers) as meeting,
+                ):
+                    share = Share(shared, rank, lengths, meeting)
+                    microbatch = Microbatch(
+                        shared.samples_of(rank), rank, tokens, self._caller, device, share
+                    )
+                    yield from self._watched(microbatch, must_run=True, must_finish=True)
+                self._ran.append((True, rank, number, self._had_backward))
+        own = ((rank, number) for number in range(len(plan.solo[rank])))
+        for owner, number in self._claims.claim(plan, workload) if self._claims else own:
+            with self._stopwatch.stretch():
+                microbatch = Microbatch(plan.solo[owner][number], owner, tokens, self._caller, device)
+                # To leave out one that trains nothing changes nothing, unless other ranks keep step with it.
+                matters = self.engine.lockstep or tokens is None or len(microbatch.targets) > 0
+                yield from self._watched(
+                    microbatch, must_run=matters and tokens is not None, must_finish=matters
+                )
+            self._ran.append((False, owner, number, self._had_backward))
+
+    def _watched(self, microbatch: Microbatch, must_run: bool, must_finish: bool) -> Iterator[Microbatch]:
+        self._has_run = self._needs_backward = self._had_backward = False
+        yield microbatch
+        which = f"Rank {self.group.rank}'s microbatch of samples {list(microbatch.items)}"
+        if must_run and not self._has_run:
+            raise UsageError(
+                f"{which} was never run. Call the model on each microbatch before taking the next."
+            )
+        if must_finish and self._needs_backward and not self._had_backward:
+            raise UsageError(
+                f"{which} had no backward, so its gradient would be missing. Call backward before taking the next "
+                "microbatch, or evaluate under torch.no_grad()."
+            )
+
+    def _hooks(self) -> ExitStack:
+        handles = [self.engine.model.register_forward_hook(self._after_forward)]
+        if self._claims and self.group.device.type == "cuda":
+            handles += follow_gpu(self._blocks)
+        for unit in (self.engine.model, *self._blocks) if self.engine.lockstep else ():
+            handles += self._stopwatch.leave_out_collectives(unit)
+        stack = ExitStack()
+        for handle in handles:
+            stack.enter_context(handle)
+        return stack
+
+    def _after_forward(self, model: nn.Module, args: Any, output: Any) -> None:
+        self._has_run = True
+        for tensor in differentiable(output):
+            self._needs_backward = True
+            tensor.register_hook(self._in_backward)
+
+    def _in_backward(self, gradient: torch.Tensor) -> None:
+        self._had_backward = True

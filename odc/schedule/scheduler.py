@@ -1,0 +1,192 @@
+"""`Scheduler`: decides which rank runs which tokens of a step."""
+
+import logging
+from collections.abc import Iterable, Mapping, Sequence
+from numbers import Integral
+from typing import Any, Literal
+
+import torch
+from torch import nn
+
+from odc.balance import COST_MODELS, POLICIES, CostModel, Plan, Policy
+from odc.balance.plan import checked_speeds
+from odc.balance.splitting import Auto
+from odc.comm import Group
+from odc.errors import UsageError
+from odc.models.calling import Caller, find_network
+from odc.models.packing import ONE_UNTRAINED_TOKEN
+from odc.schedule.planner import Items, Planner, flops_per_s, priced
+from odc.schedule.runner import Runner
+from odc.schedule.samples import as_list, pool, tokens_of
+from odc.schedule.step import Planned, Step
+from odc.sharding import Engine
+from odc.sharding.engine import Choice
+from odc.sharding.fsdp2 import Unit, find_units
+
+
+class Scheduler:
+    """Balances each step's samples over the ranks of an engine, splitting the longest. Every rank makes one.
+
+    Args:
+        engine: From `attach`, usually with `reduce="sum"`. Its model is a transformers causal language model,
+            or a module that takes a `Packed` and declares its `capabilities`.
+        microbatch_tokens: The most tokens that a rank runs at once. A longer sample is split.
+        policy: The balancing policy. "auto" is "lb-split", or "lb-micro" if the engine runs in lockstep.
+        cost: The cost model that plans go by.
+        speeds: Each rank's relative speed, if they differ.
+        steal: Whether ranks take unstarted microbatches from those that fall behind.
+        share_prefixes: Whether samples that begin alike compute their beginning once. No plan does so yet.
+        split: False keeps samples whole, for a loss that needs them so. True refuses a model that cannot split.
+        packing_tokens: If less than `microbatch_tokens`, how far short samples are packed together.
+
+    `policy` and `cost` take a registered name, or `{"type": name, **options}`.
+    """
+
+    def __init__(
+        self,
+        engine: Engine,
+        microbatch_tokens: int,
+        *,
+        policy: Choice | Policy = "auto",
+        cost: Choice | CostModel = "flops",
+        speeds: Sequence[float] | None = None,
+        steal: bool = False,
+        share_prefixes: bool | Literal["auto"] = "auto",
+        split: bool | Literal["auto"] = "auto",
+        packing_tokens: int | None = None,
+    ) -> None:
+        engine.check_ready()
+        units, connection = find_units(engine.model), engine.connection
+        group = connection.group if connection else Group(units[0].process_group, units[0].device)
+        with group.together():
+            _check_options(units, group, microbatch_tokens, share_prefixes, split)
+            chosen, cost = POLICIES.create(policy, "policy"), COST_MODELS.create(cost, "cost")
+            policy = resolve_policy(chosen, steal, engine.lockstep)
+            speeds = None if speeds is None else checked_speeds(list(speeds), group.size)
+        rates, settings = zip(
+            *group.exchange([flops_per_s(group.device), [steal, split, policy.splits]]), strict=True
+        )
+        if any(each != settings[0] for each in settings):
+            raise UsageError(
+                "The ranks' schedulers differ in `policy`, `steal` or `split`. Give all the same."
+            )
+
+        dtype = max(
+            (p.compute_dtype for unit in units for p in unit.parameters), key=lambda each: each.itemsize
+        )
+        caller = _caller_of(engine.model, units, group, dtype)
+        self.capabilities = model = caller.capabilities
+        """What the model can do: whether samples are packed and split, and if not, why."""
+        wants_splits = split is not False and policy.splits and connection is not None
+        if split is True and not model.splits:
+            raise UsageError(f"split=True, but the model's samples cannot be split: {model.whole_because}.")
+        if group.rank == 0 and not model.splits and (wants_splits or not model.packs):
+            how = "whole" if model.packs else "whole, one at a time"
+            logging.getLogger("odc").warning(f"Samples run {how}: {model.whole_because}.")
+
+        blocks: list[nn.Module] = [unit.module for unit in units if unit.module is not engine.model]  # type: ignore[misc]
+        template = Items(
+            lengths=(),
+            ranks=group.size,
+            microbatch_tokens=int(microbatch_tokens),
+            packing_tokens=packing_tokens,
+            cost=priced(cost, model.flops, len(blocks), min(rates)),
+            stealing=steal and connection is not None,
+            splittable=wants_splits and model.splits,
+            hosts=tuple(connection.hosts) if connection else (),
+        )
+        whole_because = (
+            model.whole_because if wants_splits else "that takes several ranks and a policy that splits"
+        )
+        # Where weights cross the network, so would the keys of each layer, which the prices may understate.
+        is_sparing = split == "auto" and isinstance(chosen, Auto) and not engine.stays_in_hosts
+        self._planner = Planner(
+            policy, template, speeds, engine.lockstep, model.packs, whole_because, is_sparing
+        )
+        token_bytes = model.keys_and_values_per_token * dtype.itemsize if template.splittable else 0
+        self._runner = Runner(engine, group, caller, blocks, token_bytes, steal)
+
+    @property
+    def cost(self) -> CostModel:
+        """The cost model that the next plan goes by, priced for this model on these devices."""
+        return self._planner.template.cost
+
+    def step(self, samples: Iterable[Mapping[str, Any]], *, pooled: bool = False) -> Step:
+        """Plan a step. Entering it is collective, and raises on every rank if any rank's input is wrong.
+
+        Each sample has `input_ids`, and may have `labels`: unshifted, and -100 where a token is not trained.
+        Every rank gives the same list, and may plan ahead of the step that is running. With `pooled`, each
+        gives its own samples instead, and this call is collective too.
+        """
+        own = None
+        if pooled:
+            self._runner.engine.check_ready()
+            samples, own = pool(samples, self._runner.group)
+        try:
+            listed = as_list(samples)
+            tokens = [tokens_of(sample, index, self.capabilities) for index, sample in enumerate(listed)]
+        except UsageError as error:
+            return self._refused(error)
+        # A sample without tokens still runs, as one untrained token, so that indices stay those of the list.
+        tokens = [each if len(each[0]) else ONE_UNTRAINED_TOKEN for each in tokens]
+        return self._plan([len(ids) for ids, _ in tokens], (), samples=listed, tokens=tokens, own=own)
+
+    def step_of_lengths(self, lengths: Sequence[int], sample_lengths: Sequence[Sequence[int]] = ()) -> Step:
+        """Plan a step whose tokens the loop reads only when it needs them, and gives to `Microbatch.pack`.
+
+        An item may be several samples that must run together, as a preference pair is. `sample_lengths` then
+        has the lengths of each item's samples, and no item is split.
+        """
+        return self._plan(lengths, sample_lengths)
+
+    def _plan(self, lengths: Sequence[int], sample_lengths: Sequence[Sequence[int]], **inputs: Any) -> Step:
+        try:
+            return Step(
+                Planned(*self._planner.plan(lengths, sample_lengths), **inputs), self._planner, self._runner
+            )
+        except UsageError as error:
+            return self._refused(error)
+
+    def _refused(self, error: UsageError) -> Step:
+        nothing = Plan.of([[]] * self._runner.group.size)
+        return Step(Planned(nothing, self._planner.template, refusal=str(error)), self._planner, self._runner)
+
+
+def resolve_policy(policy: Policy, steal: bool, lockstep: bool, prefix: str = "") -> Policy:
+    """What `auto` stands for. `prefix` is the section of the config in which the user has set these."""
+    policy = policy.resolved(lockstep) if isinstance(policy, Auto) else policy
+    if lockstep and (steal or policy.splits):
+        what = (
+            f"{prefix}steal=true" if steal else f"The policy {type(policy).__name__}, which splits samples,"
+        )
+        raise UsageError(f"{what} needs ranks that run apart, but under collectives they run in lockstep.")
+    return policy
+
+
+def _check_options(
+    units: list[Unit], group: Group, tokens: object, share_prefixes: object, split: object
+) -> None:
+    if isinstance(tokens, bool) or not isinstance(tokens, Integral) or int(tokens) < 1:
+        raise UsageError(f"microbatch_tokens={tokens!r}: it must be a positive whole number.")
+    if split not in (True, False, "auto"):
+        raise UsageError(f"split={split!r}: it must be True, False or 'auto'.")
+    if share_prefixes not in (False, "auto"):
+        raise UsageError(
+            f"share_prefixes={share_prefixes!r}: no policy shares prefixes. Use 'auto' or False."
+        )
+    if any(unit.ranks != group.size for unit in units):
+        raise UsageError("The scheduler needs a model that is sharded over all its ranks, on one 1-D mesh.")
+
+
+def _caller_of(model: nn.Module, units: list[Unit], group: Group, dtype: torch.dtype) -> Caller:
+    """Collective, since a transformers model is tried out."""
+    if (network := find_network(model)) is None:
+        return Caller(model)
+    from odc.models.transformers.stock import StockCaller
+
+    caller = StockCaller(model, network)
+    obstacle = caller.find_obstacle(group.device, dtype)
+    for unit in units:
+        unit.reshard()
+    caller.conclude(next(filter(None, group.exchange(obstacle)), None))
+    return caller

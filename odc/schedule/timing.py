@@ -1,0 +1,50 @@
+"""Puts the ranks' measured times together, into a timeline and into measurements for the cost model."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from odc.balance import Measurement, Plan, Span, Timeline
+from odc.balance.simulate.timeline import label_of
+from odc.schedule.planner import Items
+
+
+class Ran(NamedTuple):
+    """A microbatch that a rank has run. It travels as JSON."""
+
+    is_shared: bool
+    owner: int
+    number: int
+    """Its place in `plan.shared`, or in the owner's `plan.solo`."""
+    had_backward: bool
+    start: float
+    """Later than it really began, by as long as it waited for peers."""
+    end: float
+
+
+def put_together(
+    plan: Plan, workload: Items, by_rank: Sequence[Sequence[Ran]]
+) -> tuple[Timeline, list[Measurement]]:
+    spans, measurements, runs = [], [], Counter[int]()
+    for rank, (is_shared, owner, number, _, start, end) in (
+        (r, ran) for r, each in enumerate(by_rank) for ran in each
+    ):
+        if is_shared:
+            shared = plan.shared[number]
+            items, label = shared.samples_of(rank), label_of(shared.filler[rank], shared.parts[rank])
+            spans.append(Span(rank, start, end, label, shared.tokens_of(rank, workload.lengths), split=True))
+            # A measurement is of whole samples, so the time is scaled up to what those would have taken.
+            scale = workload.cost_of(items) / workload.work_of(shared)[rank]
+        elif items := plan.solo[owner][number]:
+            spans.append(
+                Span(rank, start, end, label_of(items), workload.tokens_of(items), stolen=owner != rank)
+            )
+            scale = 1.0
+        else:
+            continue
+        runs.update(items)
+        lengths = tuple(length for item in items for length in workload.samples[item])
+        measurements.append(Measurement(rank, lengths, scale * (end - start)))
+    parts = {split.sample: len(split.ranks) for split in plan.splits}
+    assert runs == dict.fromkeys(range(len(workload.lengths)), 1) | parts, "each must run exactly once"
+    return Timeline(len(by_rank), tuple(spans)), measurements

@@ -1,0 +1,1 @@
+"""The config: its sections, the tree that they form, and its text."""

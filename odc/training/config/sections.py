@@ -1,0 +1,90 @@
+"""The sections of the config, with their keys, defaults and own checks. docs/config.md describes them."""
+
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, NonNegativeInt, PositiveInt
+
+from odc.balance import COST_MODELS
+from odc.comm import ACCUMULATORS, TRANSPORTS
+from odc.errors import UsageError
+from odc.models import Lora
+
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+Seconds = Annotated[float, Field(gt=0, le=1e8)]
+Choice = str | dict[str, Any]
+"""A registered name, or `{"type": name, **options}`."""
+
+
+@dataclass(frozen=True)
+class ModelOptions:
+    path: str | None = None
+    preset: str | None = None
+    tokenizer: str | None = None
+    type: Choice = "auto"
+    overrides: dict[str, Any] = field(default_factory=dict)
+    lora: Lora | None = None
+
+    def __post_init__(self) -> None:
+        if self.path is not None and self.preset is not None:
+            raise UsageError("model.path and model.preset are both set. Keep one.")
+        if self.overrides and self.path is not None:
+            raise UsageError("model.overrides changes a preset's shape, and cannot go with model.path.")
+
+
+@dataclass(frozen=True)
+class TrainOptions:
+    steps: PositiveInt | None = None
+    epochs: Annotated[float, Field(gt=0, le=1e9)] | None = None
+    global_batch_size: PositiveInt = 32
+    microbatch_tokens: PositiveInt | Literal["auto"] = "auto"
+    dtype: Literal["auto", "bf16", "fp32"] = "auto"
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    recompute: bool | Literal["auto"] = "auto"
+    clip_norm: Annotated[float, Field(ge=0)] | None = 1.0
+    eval_every: NonNegativeInt = 0
+    seed: NonNegativeInt = 0
+    deterministic: bool = False
+    kernels: Literal["auto", "fused", "plain"] = "auto"
+
+    def __post_init__(self) -> None:
+        if self.steps is not None and self.epochs is not None:
+            raise UsageError("train.steps and train.epochs are both set. Set one of them to null.")
+
+
+@dataclass(frozen=True)
+class BalanceOptions:
+    type: Any
+    """The `Policy`, with the section's other keys as its options."""
+    cost: Choice = "flops"
+    steal: bool = False
+    speeds: tuple[Positive, ...] | None = None
+
+    def __post_init__(self) -> None:
+        COST_MODELS.create(self.cost, "balance.cost")
+
+
+@dataclass(frozen=True)
+class CommOptions:
+    transport: Choice = "auto"
+    accumulate: Choice = "daemon"
+    timeout_s: Seconds = 600.0
+    patience_s: Seconds = 3600.0
+
+    def __post_init__(self) -> None:
+        TRANSPORTS.create(self.transport, "comm.transport")
+        ACCUMULATORS.create(self.accumulate, "comm.accumulate")
+
+
+@dataclass(frozen=True)
+class CheckpointOptions:
+    every: NonNegativeInt = 0
+    keep: PositiveInt = 2
+    resume: bool = False
+    background: bool | Literal["auto"] = "auto"
+
+
+@dataclass(frozen=True)
+class LaunchOptions:
+    ranks: PositiveInt | None = None
+    max_restarts: NonNegativeInt = 0

@@ -1,0 +1,1 @@
+"""What a run leaves in its output folder and shows on the terminal."""

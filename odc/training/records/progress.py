@@ -1,0 +1,92 @@
+"""What a run shows while it trains: a bar on a terminal, plain lines in a log."""
+
+import sys
+import time
+from pathlib import Path
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+from odc.balance import POLICIES
+from odc.launch.world import World
+from odc.training.config.tree import Config
+from odc.training.inputs import Inputs
+from odc.training.trainer import StepResult, Trainer
+
+_LINE_INTERVAL_S = 10.0
+
+
+def warn(message: str) -> None:
+    print(f"Warning: {message}", file=sys.stderr, flush=True)
+
+
+def introduction(
+    config: Config, inputs: Inputs, world: World, trainer: Trainer, folder: Path, resuming: list[str]
+) -> list[str]:
+    settings, ranks = trainer.settings, world.group.size
+    name = config.model.path or config.model.preset or "the demo's GPT"
+    millions = sum(parameter.numel() for parameter in trainer.model.parameters()) / 1e6
+    dtype = str(settings.dtype).removeprefix("torch.")
+    lines = [
+        f"Model   {name}, {millions:,.1f}M parameters, {dtype}{', recomputing' if settings.recompute else ''}",
+        f"Data    {inputs.train.report}",
+    ]
+    if inputs.eval is not None:
+        lines.append(f"Eval    {inputs.eval.report}")
+    elif config.train.eval_every:
+        lines.append("Eval    none, whatever train.eval_every says: data.eval_path is not set")
+    policy = POLICIES.describe(config.policy)["type"]
+    if config.policy.splits and config.policy_is_auto and settings.max_split_ranks == 1:
+        policy = "lb-mini"
+    if config.policy.splits and ranks > 1 and not config.objective.splits_samples:
+        policy += " (splitting nothing: the objective needs whole samples)"
+    elif config.policy.splits and ranks > 1 and not trainer.model.splits_samples:
+        policy += f" (splitting nothing: {trainer.model.whole_because})"
+    policy += ", deterministic" * config.train.deterministic
+    items = {"pairs": "pairs", "prompts": "rollouts"}.get(inputs.train.kind, "samples")
+    return [
+        *lines,
+        f"Ranks   {ranks} on {world.device.type}, {trainer.link}",
+        f"Steps   {inputs.steps} of {config.train.global_batch_size} {items}, {policy}, "
+        f"microbatches of up to {settings.microbatch_tokens:,} tokens",
+        f"Output  {folder}",
+        *(f"Resume  {note}" for note in resuming),
+    ]
+
+
+class Display:
+    def __init__(self, steps: int, done: int) -> None:
+        self._steps = steps
+        self._console = Console(markup=False, highlight=False, soft_wrap=True)
+        columns = (
+            BarColumn(20),
+            MofNCompleteColumn(),
+            TextColumn("{task.description}"),
+            TimeRemainingColumn(),
+        )
+        self._bar = Progress(
+            *columns, console=self._console, disable=not self._console.is_terminal, refresh_per_second=2
+        )
+        self._task = self._bar.add_task("", total=steps, completed=done)
+        self._next_line = 0.0
+        self._bar.start()
+
+    def say(self, message: str) -> None:
+        self._console.print(message)
+
+    def show(self, result: StepResult) -> None:
+        metrics, now = result.metrics, time.monotonic()
+        scores = [name for name in ("loss", "accuracy", "reward") if f"train/{name}" in metrics]
+        summary = "".join(f"{name} {metrics[f'train/{name}']:.4f}  " for name in scores)
+        summary += f"{metrics['perf/tokens_per_s']:,.0f} tokens/s  idle {metrics['perf/idle']:.0%}"
+        self._bar.update(self._task, completed=result.step, description=summary)
+        news = [f"{name} {value:.4f}" for name, value in metrics.items() if name.startswith("eval/")]
+        if "train/skipped" in metrics:
+            news.append("skipped: the gradient is not finite")
+        if news or (self._bar.disable and (now >= self._next_line or result.step == self._steps)):
+            self.say("  ".join([f"step {result.step}/{self._steps}", summary, *news]))
+            self._next_line = now + _LINE_INTERVAL_S
+
+    def close(self) -> None:
+        if not self._bar.disable:
+            self._bar.stop()
