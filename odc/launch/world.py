@@ -47,8 +47,9 @@ class World:
         else:
             name, memory = host, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         names = hosts.exchange(name)
-        # NCCL refuses two ranks on one GPU.
-        if device.type == "cuda" and len(set(names)) == hosts.size > 1:
+        # NCCL refuses two ranks on one GPU, unless NCCL_HOSTID tells it that they are on different hosts.
+        places = hosts.exchange(f"{name} {os.environ.get('NCCL_HOSTID')}")
+        if device.type == "cuda" and len(set(places)) == hosts.size > 1:
             process_group = dist.new_group(backend="nccl", timeout=timeout)
         else:
             process_group = hosts.process_group

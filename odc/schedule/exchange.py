@@ -81,14 +81,14 @@ class KeyExchange:
     def trade(
         self, rows: torch.Tensor, trade: Trade, peers: Sequence[int], slot: int, tag: _Tag
     ) -> torch.Tensor:
-        """Send `rows`, and return those that arrive. They are in the inbox, so read them before the next trade."""
+        """Send `rows`, and return those that arrive. They stay in the inbox until the next trade."""
         row_bytes, start = rows.shape[1] * rows.itemsize, slot * self._slot_bytes
         if (
             max([trade.arriving, *(each.offset + each.rows for each in trade.messages)]) * row_bytes
             > self._slot_bytes
         ):
             raise UsageError(
-                f"Layer {tag.layer} has {rows.shape[1]} keys and values a token in {rows.dtype}, which is more "
+                f"Layer {tag.layer} has {rows.shape[1]} keys and values a token in {rows.dtype}: more "
                 "than the model's `keys_and_values_per_token` in its parameters' dtype."
             )
         assert self._inboxes is not None
@@ -109,9 +109,9 @@ class KeyExchange:
                     theirs = self._receive(peer)  # Nobody waits for an end, so the last one was still there.
                 if theirs != tag:
                     raise UsageError(
-                        f"Ranks {self.group.rank} and {peer} share a microbatch, but the first has reached {tag} "
-                        f"and the second {theirs}. All ranks must run the same forward and backward passes "
-                        "on every microbatch."
+                        f"Ranks {self.group.rank} and {peer} share a microbatch, but the first has reached "
+                        f"{tag} and the second {theirs}. All ranks must run the same forward and backward "
+                        "passes on every microbatch."
                     )
 
     def _receive(self, peer: int) -> _Tag:
@@ -140,7 +140,7 @@ class Meeting:
         return kernel.on_layout(query, key, value, route.layout)
 
     def add_up(self, values: torch.Tensor, trade: Trade) -> torch.Tensor:
-        """The sum of a vector over this rank and its peers, which `trade` has one row for. It is differentiable."""
+        """The differentiable sum of a vector over this rank and its peers. `trade` has a row for each."""
         return _AddUp.apply(values, self, trade)
 
     def trade(self, rows: torch.Tensor, trade: Trade, tag: _Tag) -> torch.Tensor:

@@ -89,7 +89,7 @@ class Microbatch:
         return self.pack([self._tokens[item] for item in self.items])
 
     def pack(self, samples: Sequence[Tokens]) -> Packed:
-        """In a step of lengths, packs the `(input_ids, labels)` of `items`, keeping only this rank's tokens."""
+        """In a step of lengths, packs this rank's tokens of the `(input_ids, labels)` of `items`."""
         return self._share.pack(samples, self._device) if self._share else pack(samples, self._device)
 
     @property
@@ -113,7 +113,7 @@ class Microbatch:
         return self.packed.positions[self.packed.rows] + 1
 
     def log_probs(self, temperature: float = 1.0) -> torch.Tensor:
-        """Run the model, and return each target's log-probability in fp32, without holding all logits at once."""
+        """Run the model, and return each target's fp32 log-probability, a chunk of logits at a time."""
         if not 0 < temperature < np.inf:
             raise UsageError(f"temperature={temperature}: it must be a positive number.")
         return self._caller.log_probs(self.packed, temperature)

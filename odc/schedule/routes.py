@@ -11,7 +11,7 @@ from odc.kernels.layout import Layout, Segments, rows_of
 
 
 class TokenSpan(NamedTuple):
-    """Consecutive tokens that one rank computes. A rank's spans lie end to end, in the order of their list."""
+    """Consecutive tokens that one rank computes. A rank's spans lie end to end, as they are listed."""
 
     rank: int
     length: int

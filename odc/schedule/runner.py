@@ -24,7 +24,7 @@ _SUM_BYTES = 8
 
 
 class Runner:
-    """Making it is collective. `token_bytes` is what a token's keys and values take, or 0 if nothing is split."""
+    """Making it is collective. `token_bytes` is the size of a token's keys and values, or 0 for no splits."""
 
     def __init__(
         self,
@@ -61,7 +61,7 @@ class Runner:
                 yield microbatches
                 if next(microbatches, None) is not None:
                     raise UsageError(
-                        f"Rank {self.group.rank} left the step's loop early, so some samples would not be trained. "
+                        f"Rank {self.group.rank} left the step's loop early, with samples left to train. "
                         "Run every microbatch, and stop between steps."
                     )
 
@@ -110,8 +110,8 @@ class Runner:
             )
         if must_finish and self._needs_backward and not self._had_backward:
             raise UsageError(
-                f"{which} had no backward, so its gradient would be missing. Call backward before taking the next "
-                "microbatch, or evaluate under torch.no_grad()."
+                f"{which} had no backward, so its gradient would be missing. Call backward before "
+                "taking the next microbatch, or evaluate under torch.no_grad()."
             )
 
     def _hooks(self) -> ExitStack:

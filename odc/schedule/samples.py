@@ -35,8 +35,8 @@ def tokens_of(sample: Mapping[str, Any], index: int, model: Capabilities) -> Tok
     labels = ids if sample.get("labels") is None else _integers(sample, index, "labels")
     if len(labels) != len(ids):
         raise UsageError(
-            f"Sample {index} has {len(ids)} input_ids but {len(labels)} labels. Give one label for each token, "
-            f"unshifted, with {UNTRAINED} where it is not trained."
+            f"Sample {index} has {len(ids)} input_ids but {len(labels)} labels. Give one label for "
+            f"each token, unshifted, with {UNTRAINED} where it is not trained."
         )
     if sample.get("attention_mask") is not None and not _array(sample, index, "attention_mask").all():
         raise UsageError(f"Sample {index} has zeros in its attention_mask. Remove the padding.")
@@ -58,7 +58,7 @@ def checksum(tokens: Tokens) -> int:
 
 
 def pool(samples: Iterable[Mapping[str, Any]], group: Group) -> tuple[list[Mapping[str, Any]], range]:
-    """All ranks' samples in rank order, with every value as an array, and which are this rank's. Collective."""
+    """All ranks' samples in rank order, with arrays as values, and which are this rank's. Collective."""
     with group.together():
         message = safetensors.numpy.save(
             {
@@ -83,9 +83,8 @@ def pool(samples: Iterable[Mapping[str, Any]], group: Group) -> tuple[list[Mappi
 def _integers(sample: Mapping[str, Any], index: int, key: str) -> np.ndarray:
     values = _array(sample, index, key)
     if values.ndim != 1 or (len(values) and values.dtype.kind not in "iu"):
-        raise UsageError(
-            f"Sample {index}'s {key} must be a flat sequence of integers, not {values.dtype} of shape {values.shape}."
-        )
+        found = f"{values.dtype} of shape {values.shape}"
+        raise UsageError(f"Sample {index}'s {key} must be a flat sequence of integers, not {found}.")
     return values.astype(np.int64)
 
 

@@ -36,7 +36,7 @@ class Scheduler:
         speeds: Each rank's relative speed, if they differ.
         steal: Whether ranks take unstarted microbatches from those that fall behind.
         share_prefixes: Whether samples that begin alike compute their beginning once. No plan does so yet.
-        split: False keeps samples whole, for a loss that needs them so. True refuses a model that cannot split.
+        split: False keeps samples whole, as a loss may need. True refuses a model that cannot split.
         packing_tokens: If less than `microbatch_tokens`, how far short samples are packed together.
 
     `policy` and `cost` take a registered name, or `{"type": name, **options}`.

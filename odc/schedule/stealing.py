@@ -33,7 +33,7 @@ class Claims:
 
 
 def follow_gpu(units: list[nn.Module]) -> list[RemovableHandle]:
-    """With these hooks, the host queues a unit, forward or backward, only once the GPU has begun the one before.
+    """With these hooks, the host queues a unit's forward or backward only once the GPU has begun the last.
 
     A host that ran ahead would claim everything at the start of the step. This way it claims with about one
     unit still queued, so the GPU is not left idle either. Peers gain too: they queue no wait for a gradient

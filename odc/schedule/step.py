@@ -87,8 +87,8 @@ class Step:
     def in_order(self, values: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """Bring per-target results back to their samples. Every rank calls it, after the step.
 
-        `values` has a tensor for each of this rank's microbatches, with a number for each target. The result has
-        an fp32 tensor in host memory for each sample that this rank gave, with its targets in their order.
+        `values` has a tensor for each of this rank's microbatches, with a number for each target. The result
+        has an fp32 tensor in host memory for each sample that this rank gave, with its targets in order.
         """
         tokens, group = self._planned.tokens, self._runner.group
         if self.timeline is None or tokens is None:
@@ -142,11 +142,11 @@ class Step:
         for index, (first, second) in enumerate(zip_longest(lists[0], lists[other])):
             if first != second:
                 raise UsageError(
-                    f"Ranks 0 and {other} were given different samples: {len(lists[0])} and {len(lists[other])} "
-                    f"of them, which differ from sample {index} on. Every rank needs the same list, unless each "
-                    "brings its own with `pooled=True`."
+                    f"Ranks 0 and {other} were given different samples: {len(lists[0])} and "
+                    f"{len(lists[other])} of them, which differ from sample {index} on. Every rank needs the "
+                    "same list, unless each brings its own with `pooled=True`."
                 )
         raise UsageError(
-            f"Ranks 0 and {other} made different plans for the same samples. All need the same settings, and a "
-            "balancing policy's result must depend on its workload alone."
+            f"Ranks 0 and {other} made different plans for the same samples. All need the same settings, "
+            "and a balancing policy's result must depend on its workload alone."
         )

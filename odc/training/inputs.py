@@ -76,8 +76,9 @@ def check_longest(inputs: Inputs, microbatch_tokens: int, max_split_ranks: int) 
             else ", and this run cannot split it"
         )
         raise UsageError(
-            f"A sample has {inputs.longest} tokens, more than train.microbatch_tokens={microbatch_tokens}{where}. "
-            f"Raise that limit, or lower data.max_length.{_HOW_ITEMS_COUNT.get(inputs.train.kind, '')}"
+            f"A sample has {inputs.longest} tokens, more than train.microbatch_tokens={microbatch_tokens}"
+            f"{where}. Raise that limit, or lower data.max_length."
+            + _HOW_ITEMS_COUNT.get(inputs.train.kind, "")
         )
 
 

@@ -1,4 +1,4 @@
-"""Resolves the config's `auto` values for the devices: kernels, microbatch sizes, recomputation and splits."""
+"""Resolves the config's `auto` values for the devices: kernels, microbatches, recomputation, splits."""
 
 import dataclasses
 import logging
@@ -56,7 +56,7 @@ class DeviceSettings:
         free = world.memory_bytes - _state_bytes(draft, config, inputs, world)
         settings, has_room = within(free, draft, config, inputs, device)
         if not config.sharding.stays_in_hosts(world.group.size, world.ranks_per_host):
-            # Each microbatch moves the model over the network, so the fewest are best. Keys would cross it too.
+            # Each microbatch moves the model over the network, so the fewest are best.
             stays_whole = config.policy_is_auto and inputs.longest <= settings.microbatch_tokens
             return dataclasses.replace(
                 settings, packing_tokens=None, max_split_ranks=1 if stays_whole else max_split_ranks

@@ -141,6 +141,15 @@ def test_the_demo_runs_from_a_wheel_and_its_model_generates(tmp_path):
 
 
 @pytest.mark.slow
+def test_the_example_splits_a_stock_model_and_learns():
+    result = run([*TORCHRUN, ROOT / "examples/split_transformers.py"])
+    assert result.returncode == 0, result.stderr
+    steps = [line.split() for line in result.stdout.splitlines() if line.startswith("step")]
+    assert [words[5] for words in steps] == ["1"] * 10
+    assert float(steps[-1][3]) < float(steps[0][3]) / 2
+
+
+@pytest.mark.slow
 def test_the_example_loop_learns():
     result = run([*TORCHRUN, ROOT / "examples/fsdp2_loop.py"])
     assert result.returncode == 0, result.stderr

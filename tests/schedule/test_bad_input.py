@@ -56,9 +56,12 @@ def straying(mistake, lengths, everywhere):
             if not strays:
                 loss.backward()
 
-    with scheduled(model) as scheduler:
-        with pytest.raises(OdcError) as caught, scheduler.step(samples_of(*lengths)) as step:
-            loop(step)
+    with (
+        scheduled(model) as scheduler,
+        pytest.raises(OdcError) as caught,
+        scheduler.step(samples_of(*lengths)) as step,
+    ):
+        loop(step)
     assert all(parameter.grad is None for parameter in model.parameters())
     return str(caught.value)
 

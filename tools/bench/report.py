@@ -152,9 +152,10 @@ def _measured_crossover(settings: Settings, case: Case, steps: list[Step], resul
         for rank in settings.plan(case, case.variants[-1], step, result["prices"])[0].ranks
         for microbatch in filter(None, rank)
     ]
-    times = [span.end - span.start for each in _timelines(result, settings.ranks) for span in each.spans]
-    if len(times) != len(sums) * settings.repeats:  # The policy ran more than whole samples.
+    spans = [span for each in _timelines(result, settings.ranks) for span in each.spans]
+    if any(span.split for span in spans):
         return None
+    times = [span.end - span.start for span in spans]
     (linear, square), _, rank, _ = np.linalg.lstsq(np.array(sums * settings.repeats, float), times)
     return float(linear / square) if rank == 2 and linear > 0 and square > 0 else None
 

@@ -43,7 +43,7 @@ class GptFootprint:
     def kept(self, levels: list[Recompute], tokens: int, keys: int = 0, joined: bool = True) -> int:
         """The bytes that are kept from forward to backward.
 
-        `keys` counts the keys of spans and their contexts, which a shared microbatch keeps in place of its own.
+        `keys` counts the keys of spans and their contexts, which a shared microbatch keeps instead.
         `joined` is whether attention's output is a copy of several segments' outputs.
         """
         arch = self.arch

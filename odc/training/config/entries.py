@@ -23,10 +23,10 @@ class Entries:
 
     def __init__(
         self, model: Any, data: Any, objective: Any, train: Any,
-        optimizer: Any = None, schedule: Any = None, balance: Any = None, policy: Any = None, cost: Any = None,
-        sharding: Any = None, comm: Any = None, transport: Any = None, accumulator: Any = None,
-        checkpoint: Any = None, launch: Any = None, plugins: Any = (), output: Any = None,
-        policy_is_auto: bool = False, *, optim: Any = None,
+        optimizer: Any = None, schedule: Any = None, balance: Any = None, policy: Any = None,
+        cost: Any = None, sharding: Any = None, comm: Any = None, transport: Any = None,
+        accumulator: Any = None, checkpoint: Any = None, launch: Any = None, plugins: Any = (),
+        output: Any = None, policy_is_auto: bool = False, *, optim: Any = None,
     ) -> None:  # fmt: skip
         keep = vars(self).update  # The dataclass is frozen.
         keep(

@@ -90,8 +90,8 @@ class Config(Entries):
         _ = self.policy  # It refuses what cannot run in lockstep.
         if self.train.deterministic and self.cost.learns:
             raise UsageError(
-                f"balance.cost={COST_MODELS.describe(self.cost)['type']} follows measured times, so its plans "
-                "cannot repeat as train.deterministic=true needs. Use flops, with balance.speeds or "
+                f"balance.cost={COST_MODELS.describe(self.cost)['type']} follows measured times, so its "
+                "plans cannot repeat as train.deterministic=true needs. Use flops, with balance.speeds or "
                 "balance.steal for ranks of unequal speed."
             )
 

@@ -28,7 +28,7 @@ def introduction(
     millions = sum(parameter.numel() for parameter in trainer.model.parameters()) / 1e6
     dtype = str(settings.dtype).removeprefix("torch.")
     lines = [
-        f"Model   {name}, {millions:,.1f}M parameters, {dtype}{', recomputing' if settings.recompute else ''}",
+        f"Model   {name}, {millions:,.1f}M parameters, {dtype}{', recomputing' * settings.recompute}",
         f"Data    {inputs.train.report}",
     ]
     if inputs.eval is not None:

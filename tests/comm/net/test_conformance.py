@@ -1,10 +1,11 @@
-"""The engines on one host, over loopback. Each transport suite ends its ranks, so it comes last."""
+"""The back ends on one host, over loopback. Each transport suite ends its ranks, so it comes last."""
 
 import pytest
 
 from odc.comm import conformance
 from odc.comm.net import Mpi, Nixl
 from tests.comm.net.helpers import PretendHosts, listening_addresses, needs_mpi, needs_nixl
+from tests.schedule.test_exchange import errors_on_forests
 from tests.sharding.test_gradients import train
 
 
@@ -13,6 +14,9 @@ class Training(conformance.AccumulatorSuite):
 
     def test_training_matches_one_process(self, pool):
         pool.run(train, self.device, {"transport": self.transport, "reduce": "mean"})
+
+    def test_split_samples_match_one_process(self, pool):
+        assert 0 < max(pool.run(errors_on_forests, self.device, self.transport, count=10)) < 1e-5
 
     def test_only_loopback_is_listened_on(self, pool):
         assert self.run(pool, listens) == [{"127.0.0.1"}] * pool.size
