@@ -40,8 +40,18 @@ class Runner:
         self._stopwatch, connection = Stopwatch(group.device), engine.connection
         self._exchange = KeyExchange(connection, self._stopwatch) if connection and token_bytes else None
         self._claims = Claims(connection) if connection and steal else None
+        self._digests = connection.signals(2) if connection else None
         self._ran: list[tuple[bool, int, int, bool]] = []
         self._has_run = self._needs_backward = self._had_backward = False
+
+    def compare(self, digest: bytes) -> list[bytes]:
+        """Every rank's digest of 32 bytes. Signals carry it where they can, which is quicker."""
+        if self._digests is None:
+            return self.group.exchange_bytes(digest)
+        for peer in self.group.peers:
+            self._digests.send(peer, digest)
+        theirs = {peer: self._digests.receive(peer, "begin the step") for peer in self.group.peers}
+        return [theirs.get(rank, digest) for rank in range(self.group.size)]
 
     @contextmanager
     def running(

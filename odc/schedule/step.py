@@ -127,17 +127,16 @@ class Step:
     def _agree(self) -> None:
         """Before anything runs, so that all ranks raise the same error and the engine stays usable."""
         planned, group = self._planned, self._runner.group
-        facts = list(self._checksums), planned.plan, planned.workload.microbatch_tokens
-        refusals, digests = zip(
-            *group.exchange([planned.refusal, hashlib.sha256(repr(facts).encode()).hexdigest()]), strict=True
-        )
+        facts = list(self._checksums), planned.plan, planned.workload.microbatch_tokens, planned.refusal
+        digests = self._runner.compare(hashlib.sha256(repr(facts).encode()).digest())
+        other = next((rank for rank, digest in enumerate(digests) if digest != digests[0]), None)
+        if other is None and planned.refusal is None:
+            return
+        refusals = group.exchange(planned.refusal)
         for rank, refusal in enumerate(refusals):
             if refusal:
                 raise UsageError(refusal if len(set(refusals)) == 1 else f"On rank {rank}: {refusal}")
-        if (
-            other := next((rank for rank, digest in enumerate(digests) if digest != digests[0]), None)
-        ) is None:
-            return
+        assert other is not None
         lists = group.exchange(list(self._checksums) if group.rank in (0, other) else None)
         for index, (first, second) in enumerate(zip_longest(lists[0], lists[other])):
             if first != second:

@@ -42,11 +42,11 @@ def test_the_recommendation_is_a_valid_config_and_admits_a_faster_baseline():
 
 
 def test_a_model_brings_the_prices_of_gpus_unless_the_cost_names_its_own():
-    def microbatches(*more):
+    def idle(*more):
         common = "--samples-per-rank 1 --max-length 16384 --steps 2 --policy lb-split --model qwen2.5-1.5b"
-        return json.loads(run("longalign-like", f"{common} --json", *more))["results"][-1]["microbatches"]
+        return json.loads(run("longalign-like", f"{common} --json", *more))["results"][-1]["idle"]
 
-    assert microbatches() == 1 < microbatches("--cost", "{type: flops, least_part_tokens: 0}")
+    assert idle() > 2 * idle("--cost", "{type: flops, least_part_tokens: 0}")
 
 
 def test_the_bound_pays_for_microbatches_too(tmp_path):
@@ -87,6 +87,6 @@ def test_the_link_model_loads_without_torch():
 def test_a_part_lasts_as_long_as_its_split_holds_the_rank():
     cost = COST_MODELS.create({"type": "tokens", "exchange": 0.1, "part_tokens": 10})
     step = Workload((400, 200), ranks=2, microbatch_tokens=400, cost=cost)
-    # Rank 1 is at half speed, so both wait 2 * (1.1 * 200 + 10), and then 2 * (1.1 * 100 + 10).
+    # Rank 1 is at half speed, so both wait 2 * (1.1 * (200 + 100) + 2 * 10).
     work = work_of(POLICIES.create("split-all"), step, seconds=0.5, speeds=(1, 0.5))
-    assert work == [pytest.approx([230, 120])] * 2
+    assert work == [pytest.approx([350])] * 2

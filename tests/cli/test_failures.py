@@ -194,7 +194,7 @@ def test_ranks_agree_on_the_attempt_though_their_agents_count_differently(ranks)
 def test_a_second_signal_ends_a_process_that_is_stuck_outside_python():
     script = f"""
 import ctypes, runpy
-deferred_signals = runpy.run_path({str(ROOT / "odc/training/signals.py")!r})["deferred_signals"]
+deferred_signals = runpy.run_path({str(ROOT / "odc/launch/signals.py")!r})["deferred_signals"]
 with deferred_signals():
     print(flush=True)
     mutex, lock = ctypes.create_string_buffer(64), ctypes.CDLL(None).pthread_mutex_lock

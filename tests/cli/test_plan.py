@@ -53,12 +53,20 @@ def test_json_has_a_line_for_each_step_and_the_last_may_be_short(write):
 def test_json_lists_parts_first_with_their_spans_and_shares_of_the_cost(write):
     path, options = write("2\n13\n"), "--ranks 2 --microbatch-tokens 7 --crossover 13 --json"
     ranks = json.loads(run(path, f"{options} --policy lb-split").stdout)["ranks"]
-    # With cost n + n²/13 the sample costs 26, and its tokens 3 to 10 cost 7 + 91/13 = 14.
+    # With cost n + n²/13 the sample costs 26, and its tokens 3 to 9 cost 6 + 72/13.
+    inner = (6 + 72 / 13) / 26
     assert [rank[0] for rank in ranks] == [
-        [{"sample": 1, "share": pytest.approx(12 / 26), "spans": [[0, 3], [10, 13]]}],
-        [{"sample": 1, "share": pytest.approx(14 / 26), "spans": [[3, 10]]}],
+        [{"sample": 1, "share": pytest.approx(1 - inner), "spans": [[0, 3], [9, 13]]}],
+        [{"sample": 1, "share": pytest.approx(inner), "spans": [[3, 9]]}],
     ]
     assert [each for rank in ranks for each in rank[1:]] == [[{"sample": 0, "share": 1.0}]]
+
+
+def test_a_microbatch_lists_its_parts_and_its_whole_samples(write):
+    path = write("2000\n13000\n")
+    (first,), (second,) = json.loads(run(path, "--ranks 2 --json").stdout)["ranks"]
+    assert sorted([piece["sample"] for piece in each] for each in (first, second)) == [[1], [1, 0]]
+    assert " of 13000> 0:2000]" in run(path, "--ranks 2").stdout
 
 
 def test_auto_is_the_default_and_the_policy_that_training_takes(write):
@@ -71,7 +79,7 @@ def test_auto_is_the_default_and_the_policy_that_training_takes(write):
 
 def test_text_shows_parts_and_hosts_reach_the_policy(write):
     path, options = write("30000\n" * 3), "--ranks 6 --policy lb-split"
-    assert "<0:15000 of 30000>" in run(path, options).stdout
+    assert run(path, options).stdout.count(" of 30000>]") == 6
     holders = [[each[0] for each in rank] for rank in samples(path, f"{options} --ranks-per-host 3")[0]]
     assert holders != [[each[0] for each in rank] for rank in samples(path, options)[0]]
 

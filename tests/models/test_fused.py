@@ -7,7 +7,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from odc.kernels.fused import head
 from odc.models import Lora, ModelSource, Sampler, pack
-from odc.models.recompute import Footprint, Fused, Recompute
+from odc.models.gpt.memory import GptFootprint
+from odc.models.recompute import Fused, Recompute
 from tests.models.helpers import CONFIGS, CPU, assert_near, materialize, perturb_adapters, samples_of
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -42,7 +43,7 @@ def assert_all_near(actual, expected, tolerance=1e-5):
 
 
 def force(monkeypatch, *levels):
-    monkeypatch.setattr(Footprint, "plan", lambda *_: list(levels))
+    monkeypatch.setattr(GptFootprint, "plan", lambda *_: list(levels))
 
 
 @pytest.mark.parametrize("device", DEVICES)

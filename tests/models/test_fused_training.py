@@ -6,6 +6,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from odc.balance import Workload
+from odc.balance.cost import Flops
+from odc.balance.zigzag import cut
 from odc.models.recompute import Recompute
 from odc.training import Config
 from odc.training.inputs import load_inputs
@@ -60,7 +63,9 @@ def test_unequal_parts_of_a_sample_recompute_differently_and_agree(ranks, tmp_pa
     balance = {"type": "split-all", "speeds": [1, 3, 20]}
     values = config_of(tmp_path, [120], {"microbatch_tokens": 100, "device": "cpu"}, balance=balance)
     footprint = load_inputs(Config.from_dict(values)).model.footprint(CPU, torch.float32)
-    budget = footprint.peak([Recompute.BLOCK, Recompute.MLP], 100, 240)  # The largest part has 100 tokens.
+    parts = cut(0, range(3), Workload((120,), 3, 100, Flops(), (1, 3, 20))).spans
+    keys = max(sum(stop for _, stop in part) for part in parts)
+    budget = footprint.peak([Recompute.BLOCK, Recompute.MLP], 100, keys)  # The largest part has 100 tokens.
     fused = ranks(3).run(gradients_within, values, budget)
     values["train"]["kernels"] = "plain"
     for (actual, _), (expected, _) in zip(fused, ranks(3).run(gradients_within, values, None), strict=True):

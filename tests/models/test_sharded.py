@@ -11,7 +11,8 @@ from safetensors.torch import load_file
 
 from odc.errors import OdcError
 from odc.models import ModelSource, pack
-from odc.models.weights import exporting, loading, shards
+from odc.models.gpt import weights
+from odc.models.weights import exporting, shards
 from tests.models.helpers import (
     CONFIGS,
     CPU,
@@ -35,13 +36,13 @@ def read_all(folder):
 
 
 def round_trip(source, output, device):
-    sizes, read_rows = [], loading._read_rows
+    sizes, read_rows = [], weights._read_rows
 
     def counted(*args):
         sizes.append((rows := read_rows(*args)).numel())
         return rows
 
-    with mock.patch.object(loading, "_read_rows", counted):
+    with mock.patch.object(weights, "_read_rows", counted):
         model = materialize(source, device, shard=True)
     assert sum(sizes) == sum(parameter.to_local().numel() for parameter in model.parameters())
     with mock.patch.object(exporting, "FILE_BYTES", 1500):

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from odc import UsageError
-from odc.training.planner import Planner
+from odc.schedule.planner import Planner
 from odc.training.services import TrainerServices
 from tests.objectives.helpers import (
     POLICIES,
@@ -142,7 +142,7 @@ def watch(values):
         trainer_for(values) as trainer,
     ):
         list(trainer.steps())
-        costs = trainer._planner.plan(trainer._feed.batch(1)).workload.costs
+        costs = trainer._passes.plan(trainer._feed.batch(1))._planned.workload.costs
     return scored, costs, sorted(n for each in learn.call_args_list[0].args[0] for n in each.lengths)
 
 

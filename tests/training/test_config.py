@@ -109,7 +109,7 @@ def test_the_demo_has_its_own_defaults():
         (["model.lora.rnak=4"], "Unknown key model.lora.rnak. Did you mean 'rank'?"),
         (["model.lora.rank=0"], "model.lora.rank=0"),
         (["model.lora.targets=q_proj"], "model.lora.targets='q_proj'"),
-        (["model.lora=true"], "model.lora.rank=16"),
+        (["model.lora=true"], "model.lora is a section"),
         (["objective.type=dpo", "objective.beta=0"], "objective.beta=0"),
         (["train=3"], "train is a section"),
         (["train.steps=3", "train.steps.more=1"], "has no keys"),
