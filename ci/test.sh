@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Sets up .venv and runs the linters and all but the slow tests.
-# With arguments, such as `-m slow`, it runs only pytest, with those.
+# Sets up .venv, and runs the linters and all tests.
+# With arguments, such as `-m "not slow"`, it runs only pytest, with those.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -8,13 +8,15 @@ cd "$(dirname "$0")/.."
 ci/setup.sh dev --no-compile
 unset PYTHONDONTWRITEBYTECODE
 export PATH=$PWD/.venv/bin:$PATH
+# The kernels are tested in Triton's interpreter. A CUDA build of torch brings its own Triton.
+python -c 'import triton' 2>/dev/null || python -m pip install --quiet --no-compile triton==3.6.0
 if (($# == 0)); then
     ruff check .
     ruff format --check .
     mypy
     lint-imports
     # Many tests wait for processes or deadlines, so two files run at a time.
-    set -- --numprocesses 2 --dist loadfile --no-loadscope-reorder -m "not slow"
+    set -- --numprocesses 2 --dist loadfile --no-loadscope-reorder
     export OMP_NUM_THREADS=1
 fi
 exec pytest "$@"
