@@ -54,6 +54,10 @@ class SharedMicrobatch:
         """The samples that `rank` has a part of, and then its whole ones."""
         return (*self.parts[rank], *self.filler.get(rank, ()))
 
+    def peers_of(self, rank: int) -> list[int]:
+        """The other ranks that have a part of any sample that `rank` has a part of."""
+        return sorted({peer for split in self.splits if rank in split.ranks for peer in split.ranks} - {rank})
+
     def tokens_of(self, rank: int, lengths: Sequence[int]) -> int:
         split = sum(stop - start for part in self.parts[rank].values() for start, stop in part)
         return split + sum(lengths[sample] for sample in self.filler.get(rank, ()))

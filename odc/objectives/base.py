@@ -96,7 +96,10 @@ class Feed(ABC):
 
 class Objective(ABC):
     splits_samples: ClassVar[bool] = False
-    """Whether an item is one sample and each term a sum over its tokens, so that ranks can share it."""
+    """Whether an item is one sample and each term a sum over its tokens, so that ranks can share it.
+
+    `Batch.terms` must then pack all its items in one call, in their order.
+    """
     weighs_tokens_equally: ClassVar[bool] = False
     """Whether the loss gives every trained token the same weight, which spares the fused head a pass."""
     incidental: ClassVar[tuple[str, ...]] = ()

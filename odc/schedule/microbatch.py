@@ -33,7 +33,8 @@ class Share(NamedTuple):
         expected = [lengths[sample] for sample in shared.samples_of(self.rank)]
         if (given := [len(ids) for ids, _ in samples]) != expected:
             raise UsageError(
-                f"The microbatch was planned for samples of {expected} tokens, and was given {given}."
+                f"The microbatch was planned for samples of {expected} tokens, and was given {given}. "
+                "Where samples are split, pack all of a microbatch's items in one call, in their order."
             )
         spans = [[range(*span) for span in part] for part in shared.parts[self.rank].values()]
         spans += [[range(length)] for length in expected[len(spans) :]]

@@ -72,14 +72,15 @@ class Planner:
     ) -> tuple[Plan, Items]:
         template = self.template
         is_overlong = max(lengths, default=0) > template.microbatch_tokens
+        may_split = (is_overlong or not self.splits_only_overlong) and all(
+            len(n) == 1 for n in sample_lengths
+        )
         workload = dataclasses.replace(
             template,
             lengths=tuple(lengths),
             sample_lengths=tuple(map(tuple, sample_lengths)),
             speeds=tuple(self.speeds or template.cost.speeds(template.ranks) or ()),
-            splittable=template.splittable
-            and not sample_lengths
-            and (is_overlong or not self.splits_only_overlong),
+            splittable=template.splittable and may_split,
         )
         try:
             plan = make_plan(self.policy, workload)

@@ -42,7 +42,7 @@ class Runner:
         self._claims = Claims(connection) if connection and steal else None
         self._digests = connection.signals(2) if connection else None
         self._ran: list[tuple[bool, int, int, bool]] = []
-        self._has_run = self._needs_backward = self._had_backward = False
+        self._has_run = self._needs_backward = self._had_backward = self._has_finished = False
 
     def compare(self, digest: bytes) -> list[bytes]:
         """Every rank's digest of 32 bytes. Signals carry it where they can, which is quicker."""
@@ -66,10 +66,11 @@ class Runner:
             self._claims.reset()
         with self.engine.step(), self._caller.prepared(), self._hooks():
             self._stopwatch.reset()
-            self._ran = []
+            self._ran, self._has_finished = [], False
             with closing(self._microbatches(plan, workload, tokens)) as microbatches:
                 yield microbatches
-                if next(microbatches, None) is not None:
+                next(microbatches, None)  # A loop may have left just after its last microbatch.
+                if not self._has_finished:
                     raise UsageError(
                         f"Rank {self.group.rank} left the step's loop early, with samples left to train. "
                         "Run every microbatch, and stop between steps."
@@ -86,17 +87,10 @@ class Runner:
         for number, shared in enumerate(plan.shared):
             if rank in shared.parts:
                 assert self._exchange is not None
-                peers = sorted(
-                    {peer for each in shared.splits if rank in each.ranks for peer in each.ranks} - {rank}
-                )
-                with (
-                    self._stopwatch.stretch(),
-                    self._exchange.meeting(spans_of(shared, lengths), peers) as meeting,
-                ):
-                    share = Share(shared, rank, lengths, meeting)
-                    microbatch = Microbatch(
-                        shared.samples_of(rank), rank, tokens, self._caller, device, share
-                    )
+                meeting = self._exchange.meeting(spans_of(shared, lengths), shared.peers_of(rank))
+                with self._stopwatch.stretch(), meeting as met:
+                    items, share = shared.samples_of(rank), Share(shared, rank, lengths, met)
+                    microbatch = Microbatch(items, rank, tokens, self._caller, device, share)
                     yield from self._watched(microbatch, must_run=True, must_finish=True)
                 self._ran.append((True, rank, number, self._had_backward))
         own = ((rank, number) for number in range(len(plan.solo[rank])))
@@ -109,6 +103,7 @@ class Runner:
                     microbatch, must_run=matters and tokens is not None, must_finish=matters
                 )
             self._ran.append((False, owner, number, self._had_backward))
+        self._has_finished = True
 
     def _watched(self, microbatch: Microbatch, must_run: bool, must_finish: bool) -> Iterator[Microbatch]:
         self._has_run = self._needs_backward = self._had_backward = False

@@ -1,5 +1,7 @@
 """Mistakes raise on every rank. None hangs, and none leaves a gradient."""
 
+import contextlib
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -91,6 +93,17 @@ def leaving_after_one():
 
 def test_a_loop_that_is_left_early(ranks):
     ranks(2).run(leaving_after_one)
+
+
+def swallowing_the_error():
+    model, _ = twins()
+    with scheduled(model) as scheduler, pytest.raises(OdcError, match="left the step's loop early"):  # noqa: SIM117
+        with scheduler.step(samples_of(70)) as step, contextlib.suppress(UsageError):
+            list(step)
+
+
+def test_an_error_that_the_loop_swallows_still_fails_the_step(ranks):
+    ranks(2).run(swallowing_the_error)
 
 
 def with_bad_options():
