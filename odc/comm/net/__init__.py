@@ -60,7 +60,7 @@ class Auto(_Network):
 
     network: Literal["auto", "nixl", "mpi"] = "auto"
     staging: bool | None = None
-    """As for `nixl`."""
+    """Whether GPU memory travels through host memory, as for `nixl`."""
 
     def connect(self, group: Group) -> Connection:
         hosts = _find_hosts(group)
