@@ -12,11 +12,14 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from odc.data.read_json import read_json
-from odc.data.read_tables import read_csv, read_parquet
+from odc.data.read_parquet import read_parquet
+from odc.data.read_tables import read_csv
 from odc.data.rows import Row
 from odc.errors import UsageError
 
-_TABLES = {".csv", ".tsv"}
+MAX_GZIP_RATIO = 256
+
+_TABLES = {".csv": ",", ".tsv": "\t"}
 _READABLE = {".jsonl", ".ndjson", ".json", ".parquet", ".pq", *_TABLES}
 _UNREADABLE = {".arrow", ".feather", ".xlsx", ".xls", ".zip", ".tar", ".zst", ".bz2", ".xz"}
 _METADATA = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"}
@@ -77,31 +80,52 @@ def _suffix(file: Path) -> str:
     return Path(file.name.lower().removesuffix(".gz")).suffix
 
 
-def read_rows(file: Path, is_column: Callable[[str], bool]) -> Iterator[Row]:
-    """The rows of a file, in bounded memory. `is_column` tells a table's header from a title above it."""
+def read_rows(
+    file: Path, is_column: Callable[[str], bool], notes: dict[str, int] | None = None
+) -> Iterator[Row]:
+    """The rows of a file, in bounded memory.
+
+    `is_column` tells a table's header from a title above it. What a table holds besides its rows is counted
+    in `notes`, by its description.
+    """
     try:
         with contextlib.ExitStack() as stack:
             raw: Any = stack.enter_context(file.open("rb"))
-            if _head(raw).startswith(b"\x1f\x8b"):
+            if gzipped := _head(raw).startswith(b"\x1f\x8b"):
+                _check_expansion(raw, file)
                 raw = stack.enter_context(gzip.open(raw))
             head = _head(raw)
             for signature, what in _SIGNATURES.items():
                 if head.startswith(signature):
                     raise UsageError(f"{file} is {what}. The data must be {_FORMATS}.")
             if head.startswith(b"PAR1") or _suffix(file) in (".parquet", ".pq"):
-                yield from read_parquet(raw, str(file))
+                yield from read_parquet(file, gzipped)
                 return
             encoding = json.detect_encoding(head)
             # The readers refuse the escapes, and can then name the line.
             text: TextIO = io.TextIOWrapper(raw, encoding, errors="surrogateescape")
             if _suffix(file) in _TABLES:
-                yield from read_csv(text, str(file), is_column)
+                yield from read_csv(
+                    text, str(file), _TABLES[_suffix(file)], is_column, {} if notes is None else notes
+                )
             elif _suffix(file) in _READABLE or head.decode(encoding, "ignore").lstrip()[:1] in "{[":
                 yield from read_json(text, str(file))
             else:
                 raise UsageError(f"{file} is not {_FORMATS}. If it is a table, name it .csv or .tsv.")
     except (OSError, EOFError, zlib.error, UnicodeError) as error:
         raise UsageError(f"Cannot read {file}: {error}") from None
+
+
+def _check_expansion(raw: Any, file: Path) -> None:
+    """Refuse a gzip file whose first MiB unpacks to far more than data does."""
+    # What is cut off or damaged is reported when the rows get there.
+    with gzip.open(io.BytesIO(raw.read(2**20))) as start, contextlib.suppress(EOFError, OSError, zlib.error):
+        if sum(len(start.read(2**20)) for _ in range(MAX_GZIP_RATIO + 1)) > MAX_GZIP_RATIO * 2**20:
+            raise UsageError(
+                f"{file}: its first MiB unpacks to over the limit of {MAX_GZIP_RATIO} MiB. "
+                "If it really holds data, unpack it with gunzip."
+            )
+    raw.seek(0)
 
 
 def _head(raw: Any) -> bytes:

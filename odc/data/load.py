@@ -97,8 +97,10 @@ def load_dataset(
 
     def build(folder: Path) -> None:
         mapped = mapped_fields(options.columns)
-        rows = (row for file in files for row in read_rows(file, lambda name: is_column(name, mapped)))
         report = Report(options.max_length)
+        rows = (
+            row for file in files for row in read_rows(file, lambda x: is_column(x, mapped), report.notes)
+        )
         encoded = _in_parallel(Encoder(kind, options, tokenizer, vocab_size), rows)
         write_dataset(folder, kind, _tally(encoded, report, path), report)
         if _identities(files) != identities:

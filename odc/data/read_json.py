@@ -16,6 +16,7 @@ from odc.data.rows import (
     brief,
     check_decoded,
     check_depth,
+    count_brackets,
 )
 from odc.errors import UsageError
 
@@ -64,9 +65,14 @@ class _Stream:
 
     def peek(self) -> str:
         """The next character that is not blank, or "" at the end."""
+        skipped = 0
         while True:
             blank = _BLANK.match(self._buffer, self._at)
             assert blank is not None
+            if (skipped := skipped + blank.end() - self._at) > MAX_ROW_SIZE:
+                raise RowError(
+                    f"blank space goes on for over the limit of {MAX_ROW_SIZE:,} characters. Remove it."
+                )
             self._advance(blank.end())
             if self._at < len(self._buffer) or not self._read_more():
                 return self._buffer[self._at : self._at + 1]
@@ -82,7 +88,7 @@ class _Stream:
         if not isinstance(values, dict):
             raise RowError(f'a row must be an object, such as {{"text": ...}}, got {brief(values)}.')
         check_decoded(source)
-        if source.count("{") + source.count("[") > MAX_DEPTH:
+        if count_brackets(source) > MAX_DEPTH:
             check_depth(values)
         row = Row(values, f"{self._name}, line {self.line}", len(source))
         self._advance(end)
@@ -99,6 +105,8 @@ class _Stream:
                 cut = error.pos > len(self._buffer) - 16 or error.msg.startswith("Unterminated string")
                 if cut and len(self._buffer) - self._at > MAX_ROW_SIZE:
                     raise RowError(TOO_LARGE) from None
+                if cut:
+                    count_brackets(self._buffer, self._at)
                 if not (cut and self._read_more()):
                     raise RowError(self._explain(error)) from None
             except ValueError as error:

@@ -1,125 +1,175 @@
-"""Streams CSV, TSV and Parquet."""
+"""Streams CSV and TSV. The `csv` module reads them, because pyarrow's reader cannot name lines."""
 
 import csv
+import io
 import itertools
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator
-from typing import Any, BinaryIO, NamedTuple, TextIO
+from typing import NamedTuple, TextIO
 
-from odc.data.rows import MAX_ROW_SIZE, TOO_LARGE, Row, RowError, check_decoded, check_depth
+from odc.data.rows import MAX_ROW_SIZE, TOO_LARGE, Row, RowError, check_decoded
 from odc.errors import UsageError
 
-_HEADER_LINES = 20
+MAX_ROW_LINES = 2**20
+"""With the blank rows above it. A spreadsheet can save this many rows, less its header."""
+HEADER_LINES = 20
+
 _QUOTING = "Put quotes around a cell that holds the separator or a line break, and double the quotes in it."
+_TITLE = "skipped as a title above the table's header"
+_REPEATED = "skipped as a repeat of the table's header"
+_UNNAMED = "with a cell that is not used, since its column has no name"
 
 
 class _Header(NamedTuple):
+    """A row near the top of the file, read as if it were the header."""
+
     line: int
     delimiter: str
-    names: list[str]
+    padded: bool
+    """Whether a space follows the separator. Only then is such a space padding in other rows too."""
+    known: int
+    """How many of its cells name a column that ODC knows."""
+    widths: dict[str, int]
+    """How many cells it fills, under each separator."""
+    is_comment: bool
+    titles: int
+    """How many rows stand above it."""
+    blanks: int
+    """How many blank rows do."""
+
+    @property
+    def width(self) -> int:
+        return self.widths[self.delimiter]
 
 
-def read_csv(text: TextIO, name: str, is_column: Callable[[str], bool]) -> Iterator[Row]:
-    """The rows under the header. The `csv` module is used because pyarrow's reader cannot name lines."""
+def read_csv(
+    text: TextIO, name: str, usual_delimiter: str, is_column: Callable[[str], bool], notes: dict[str, int]
+) -> Iterator[Row]:
+    """The rows under the header. Whatever else holds text is counted in `notes`."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_SIZE))
-    line, size = 1, 0
+
+    def fits(header: _Header) -> bool:
+        try:
+            list(itertools.islice(_rows(text, name, header, {}), HEADER_LINES))
+        except UsageError:
+            return False
+        return True
+
+    if candidates := _candidates(text.read(2**20), usual_delimiter, is_column):
+        header = _choose(candidates, fits)
+        if header.titles:
+            notes[_TITLE] = notes.get(_TITLE, 0) + header.titles
+        yield from _rows(text, name, header, notes)
+    elif text.seek(0) == 0 and text.read(MAX_ROW_SIZE).strip() + text.read(1):
+        raise UsageError(f"{name}: there is no header in the first {HEADER_LINES} lines, which is the limit.")
+
+
+def _candidates(top: str, usual_delimiter: str, is_column: Callable[[str], bool]) -> list[_Header]:
+    """Each row of the first lines, under the separator that makes the most known columns of it."""
+    lines = list(itertools.islice(io.StringIO(top), HEADER_LINES))
+    delimiters = dict.fromkeys(usual_delimiter + ",\t;|")
+    if lines and (hint := re.fullmatch(r'"?sep=([^"\n])"?[\s,;]*', lines[0])):  # Excel's convention
+        lines[0], delimiters = "\n", {hint[1]: None}
+    rows: dict[int, dict[str, list[str]]] = {}
+    for delimiter in delimiters:
+        reader, line = csv.reader(lines, delimiter=delimiter), 1
+        for cells in reader:
+            rows.setdefault(line, {})[delimiter] = cells
+            line = reader.line_num + 1
+    candidates: list[_Header] = []
+    blanks = 0
+    for line, readings in rows.items():
+        widths = {each: sum(bool(cell.strip()) for cell in cells) for each, cells in readings.items()}
+        blanks += not all(widths.values())
+        # A line that some separator puts inside a quoted cell is no header, and neither is a blank row.
+        if len(readings) < len(delimiters) or not all(widths.values()):
+            continue
+        known = {each: sum(is_column(cell.strip(' "')) for cell in cells) for each, cells in readings.items()}
+        best = max(readings, key=lambda each: (known[each], len(readings[each])))
+        padded = any(cell.startswith(" ") for cell in readings[best][1:])
+        is_comment = lines[line - 1].startswith("#")
+        candidates.append(
+            _Header(line, best, padded, known[best], widths, is_comment, len(candidates), blanks)
+        )
+    return candidates
+
+
+def _choose(candidates: list[_Header], fits: Callable[[_Header], bool]) -> _Header:
+    """The first row that names known columns, if the rows above it can only be titles. Else the first row.
+
+    `fits` tells whether the rows below a header can be read under it.
+    """
+    # A row of data may hold a column's name too, so a header is wider than any title, or all names.
+    named = [
+        each
+        for each in candidates
+        if each.known == each.width
+        or (each.known and all(up.widths[each.delimiter] < each.width for up in candidates[: each.titles]))
+    ]
+    header, *later = named or candidates[:1]
+    if later and later[0].titles == header.titles + 1 and later[0].width > header.width and not fits(header):
+        return later[0]  # The title itself holds a column's name.
+    above = [each for each in candidates[: header.titles] if not each.is_comment]
+    # Several rows that lead to this one without a gap, and make a table with it, are that table.
+    if len(above) > 1 and above[0].blanks == header.blanks and fits(above[0]):
+        return above[0]
+    return header
+
+
+def _rows(text: TextIO, name: str, header: _Header, notes: dict[str, int]) -> Iterator[Row]:
+    line, size, line_count = header.line, 0, 0
 
     def lines() -> Iterator[str]:
-        nonlocal size
+        nonlocal size, line_count
         while each := text.readline(MAX_ROW_SIZE + 1):
-            if (size := size + len(each)) > MAX_ROW_SIZE:
-                raise RowError(f"{TOO_LARGE} Or is a quote left open?")
+            size, line_count = size + len(each), line_count + 1
+            if size > MAX_ROW_SIZE:
+                raise RowError(f"{TOO_LARGE} Blank rows above it count too. Or is a quote left open?")
+            if line_count > MAX_ROW_LINES:
+                raise RowError(
+                    f"the row, with the blank rows above it, is over the limit of {MAX_ROW_LINES:,} lines. "
+                    "Remove blank rows, or close a quote that is left open."
+                )
             check_decoded(each)
             yield each
 
+    text.seek(0)
+    body = itertools.islice(lines(), header.line - 1, None)
+    reader = csv.reader(body, delimiter=header.delimiter, strict=True, skipinitialspace=header.padded)
     try:
-        header = _find_header(text, is_column)
-        if header is None:
-            return
-        line = header.line
-        names = [each.strip() for each in header.names]
-        if repeated := [each for each in names if each and names.count(each) > 1]:
-            raise RowError(f"the column {repeated[0]!r} appears twice. Rename one.")
-        # A space after a separator is padding only if the header is written that way too.
-        padded = any(each.startswith(" ") for each in header.names[1:])
-        text.seek(0)
-        body = itertools.islice(lines(), header.line - 1, None)
-        reader = csv.reader(body, delimiter=header.delimiter, strict=True, skipinitialspace=padded)
+        names = _names(next(reader, []))
+        line, size, line_count = header.line + reader.line_num, 0, 0
+        unnamed = [index for index, each in enumerate(names) if not each]
         for cells in reader:
-            is_header = [cell.strip().lstrip("\ufeff") for cell in cells] == names or line == header.line
-            if any(cell.strip() for cell in cells) and not is_header:
-                yield Row(_named(names, cells), f"{name}, line {line}", size, typed=False)
-            line, size = header.line + reader.line_num, 0
+            if "".join(cells).strip():
+                if len(cells) < len(names) or "".join(cells[len(names) :]).strip():
+                    raise RowError(
+                        f"the row has {len(cells)} cells and the header has {len(names)}. {_QUOTING}"
+                    )
+                # Files that were joined with `cat` repeat their header and their byte-order mark.
+                if all(
+                    cell.strip().lstrip("\ufeff") == each for cell, each in zip(cells, names, strict=False)
+                ):
+                    notes[_REPEATED] = notes.get(_REPEATED, 0) + 1
+                else:
+                    if any(cells[index].strip() for index in unnamed):
+                        notes[_UNNAMED] = notes.get(_UNNAMED, 0) + 1
+                    values = {each: cell for each, cell in zip(names, cells, strict=False) if each}
+                    yield Row(values, f"{name}, line {line}", size, typed=False)
+                size = line_count = 0
+            line = header.line + reader.line_num
     except csv.Error as error:
         raise UsageError(f"{name}, line {line}: broken quoting ({error}). {_QUOTING}") from None
     except RowError as error:
         raise UsageError(f"{name}, line {line}: {error}") from None
 
 
-def _find_header(text: TextIO, is_column: Callable[[str], bool]) -> _Header | None:
-    """The line and separator that give the most known columns.
-
-    A row of data may hold a column's name too, so a header must be the widest so far, or all known.
-    """
-    top = [text.readline(2**16) for _ in range(_HEADER_LINES)]
-    best, best_score = None, (-1, 0, 0)
-    for delimiter in ",\t;|":
-        widest = 0
-        for number, line in enumerate(top, 1):
-            if re.fullmatch(r'"?sep=."?\s*', line):  # Excel's hint
-                continue
-            names = next(csv.reader([line], delimiter=delimiter), [])
-            width = sum(bool(each.strip()) for each in names)
-            known = sum(is_column(each.strip(' "')) for each in names)
-            all_known = best_score[0] <= 0 < known == width and (
-                width > 1 or (widest == 1 and delimiter == ",")
-            )
-            if (width > widest or all_known) and (score := (known, -number, width)) > best_score:
-                best, best_score = _Header(number, delimiter, names), score
-            widest = max(widest, width)
-    if best is None and any(line.strip() for line in iter(lambda: text.readline(2**16), "")):
-        raise RowError(f"there is no header in the first {_HEADER_LINES} lines.")
-    return best
-
-
-def _named(names: list[str], cells: list[str]) -> dict[str, str]:
-    needed = max(index for index, name in enumerate(names, 1) if name)
-    if len(cells) < needed or any(cell.strip() for cell in cells[needed:]):
-        raise RowError(f"the row has {len(cells)} cells and the header has {needed}. {_QUOTING}")
-    return {name: cell for name, cell in zip(names, cells, strict=False) if name}
-
-
-def read_parquet(raw: BinaryIO, name: str) -> Iterator[Row]:
-    import pyarrow
-    import pyarrow.parquet
-
-    number = 0
-    try:
-        # Without these two options a whole row group is read at once, and that may be the whole file.
-        file = pyarrow.parquet.ParquetFile(raw, pre_buffer=False, buffer_size=2**20)
-        for group in range(file.num_row_groups):
-            about = file.metadata.row_group(group)
-            rows = max(1, min(64, 2**22 * about.num_rows // max(1, about.total_byte_size)))
-            for batch in file.iter_batches(rows, row_groups=[group], use_threads=False):
-                for index in range(batch.num_rows):
-                    number += 1
-                    one = batch.slice(index, 1)
-                    if (size := one.nbytes) > MAX_ROW_SIZE:
-                        raise RowError(TOO_LARGE)
-                    cells = one.to_pylist(maps_as_pydicts="strict")[0]
-                    values = {column: _without_nulls(cell) for column, cell in cells.items()}
-                    check_depth(values)
-                    yield Row(values, f"{name}, row {number}", size)
-    except (pyarrow.ArrowException, KeyError) as error:
-        raise UsageError(f"Cannot read {name} as Parquet: {error}") from None
-    except RowError as error:
-        raise UsageError(f"{name}, row {number}: {error}") from None
-
-
-def _without_nulls(value: Any) -> Any:
-    """Parquet gives each object the keys of all objects in its column, which would leak into tool calls."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(each) for key, each in value.items() if each is not None}
-    if isinstance(value, list) and value and isinstance(value[0], dict | list):
-        return [_without_nulls(each) for each in value]
-    return value
+def _names(cells: list[str]) -> list[str]:
+    """The header's names, without the empty cells that a spreadsheet saves after them."""
+    names = [cell.strip() for cell in cells]
+    while names and not names[-1]:
+        names.pop()
+    if repeated := [each for each, count in Counter(names).items() if each and count > 1]:
+        raise RowError(f"the column {repeated[0]!r} appears twice. Rename one.")
+    return names

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 MAX_ROW_SIZE = 32 * 2**20
 MAX_DEPTH = 64
+MAX_BRACKETS = 2**21
 
 TOO_LARGE = f"the row is over the limit of {MAX_ROW_SIZE:,} characters. Split it into several rows."
 TOO_DEEP = f"the row is nested more than {MAX_DEPTH} levels deep, which is the limit."
@@ -38,6 +39,16 @@ def check_depth(value: Any, room: int = MAX_DEPTH) -> None:
             check_depth(child, room - 1)
 
 
+def count_brackets(text: str, start: int = 0) -> int:
+    """The most lists and objects that JSON text can hold. Each takes far more memory than its brackets."""
+    count = text.count("{", start) + text.count("[", start)
+    if count > MAX_BRACKETS:
+        raise RowError(
+            f"the row is over the limit of {MAX_BRACKETS:,} opening brackets. Split it into several."
+        )
+    return count
+
+
 def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     values = dict(pairs)
     if len(values) < len(pairs):
@@ -54,6 +65,7 @@ def unpack(value: Any, name: str) -> Any:
     """`value`, parsed if it is a string: tables, and many exporters, store lists and objects as JSON text."""
     if not isinstance(value, str):
         return value
+    count_brackets(value)
     try:
         parsed = JSON.decode(value)
     except RecursionError:
