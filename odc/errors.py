@@ -1,13 +1,20 @@
 """The errors that ODC raises on purpose. Anything else that escapes is a bug."""
 
 import difflib
+import re
 from collections.abc import Iterable
 
 __all__ = ["CommError", "OdcError", "UsageError"]
 
+# Control codes but for tab and newline, the marks that reorder text, and bytes that did not decode.
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
 
 class OdcError(Exception):
     """Base class. The message stands alone: commands print it without a traceback."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())  # Messages quote file names, keys and data.
 
 
 class UsageError(OdcError, ValueError):
@@ -16,6 +23,11 @@ class UsageError(OdcError, ValueError):
 
 class CommError(OdcError, RuntimeError):
     """A peer failed, or a wait passed its deadline. The message names the rank and what was awaited."""
+
+
+def printable(text: str) -> str:
+    """`text` with escapes in place of the characters that a terminal would obey or could not be sent."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

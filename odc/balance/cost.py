@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from odc.errors import UsageError
+from odc.limits import MAX_FACTOR, check_limit
 from odc.registry import Registry
 
 DEFAULT_CROSSOVER = 42_000.0
@@ -106,6 +107,7 @@ class _Priced(CostModel):
         for name, value in prices.items():
             if not 0 <= value < math.inf:
                 raise UsageError(f"{name}={value}: it must be a number of at least 0.")
+            check_limit(name, value, MAX_FACTOR)
         if self.exchange_across_hosts < self.exchange:
             raise UsageError(
                 f"exchange_across_hosts={self.exchange_across_hosts}: it must be at least "
@@ -148,7 +150,7 @@ class Flops(_Priced):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.crossover is not None and not self.crossover > 0:
+        if self.crossover is not None and not self.crossover >= 1 / MAX_FACTOR:
             raise UsageError(f"crossover={self.crossover}: it must be a positive number of tokens.")
 
     def __call__(self, length: int) -> float:

@@ -13,7 +13,7 @@ from odc.cli.listing import list_entries
 from odc.cli.plan import plan
 from odc.cli.simulate import simulate
 from odc.cli.train import data, train
-from odc.errors import OdcError, UsageError
+from odc.errors import OdcError, UsageError, printable
 
 __all__ = ["main"]
 
@@ -45,9 +45,15 @@ def _options(
     pass
 
 
+class _PrintableFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(super().format(record))
+
+
 def main() -> None:
     """Exits with 2 for the user's mistake, and with 1 for any other failure."""
     logger, handler = logging.getLogger("odc"), logging.StreamHandler()
+    handler.setFormatter(_PrintableFormatter())
     logger.addHandler(handler)
     # Warnings, and the progress of tokenizing, which only the process that builds the cache reports.
     logging.getLogger("odc.data").setLevel(logging.INFO)

@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from odc.errors import UsageError, suggest
+from odc.cli.lengths import FACTOR_RANGE, is_factor
+from odc.errors import UsageError, printable, suggest
+from odc.limits import MAX_FACTOR
 
 if TYPE_CHECKING:
     from odc.balance import CostModel, Policy, Workload
@@ -62,8 +64,8 @@ class Deployment:
                 raise UsageError(f"{flag} describes the cluster that a model runs on: name one with --model.")
             if key == "overlap" and not 0 <= value <= 1:
                 raise UsageError(f"--overlap {value}: it must be between 0 and 1.")
-            if key != "overlap" and not isinstance(value, str) and not 0 < value < math.inf:
-                raise UsageError(f"{flag} {value}: it must be a positive number.")
+            if key != "overlap" and not isinstance(value, str) and not is_factor(value):
+                raise UsageError(f"{flag} {value}: it must be a positive number, {FACTOR_RANGE}.")
         if name is None:
             return None
         per_host = given.get("ranks_per_host", min(8, ranks))
@@ -116,8 +118,8 @@ class Advice:
     def title(self) -> str:
         cluster, size = self.deployment.cluster, self.deployment.size
         return (
-            f"{self.deployment.name} ({size.parameters / 1e9:.3g}B parameters, bf16) on {cluster.hosts:,} x "
-            f"{cluster.ranks_per_host} ranks of {cluster.memory / GIB:g} GiB, with "
+            f"{printable(self.deployment.name)} ({size.parameters / 1e9:.3g}B parameters, bf16) on "
+            f"{cluster.hosts:,} x {cluster.ranks_per_host} ranks of {cluster.memory / GIB:g} GiB, with "
             f"{cluster.between.bandwidth / 1e9:g} GB/s between hosts."
         )
 
@@ -183,8 +185,11 @@ def _parse_link(text: str, flag: str, microseconds: float) -> "Link":
         gigabytes, latency = map(float, text.split(",")) if "," in text else (float(text), microseconds)
     except ValueError:
         gigabytes = latency = math.nan
-    if not (0 < gigabytes < math.inf and 0 <= latency < math.inf):
-        raise UsageError(f"{flag} {text}: give GB/s each way, then any latency in µs, as in 12.5 or 12.5,20.")
+    if not (is_factor(gigabytes) and 0 <= latency <= MAX_FACTOR):
+        raise UsageError(
+            f"{flag} {text}: give GB/s each way, then any latency in µs, as in 12.5 or 12.5,20, "
+            f"{FACTOR_RANGE}."
+        )
     return Link(gigabytes * 1e9, latency * 1e-6)
 
 

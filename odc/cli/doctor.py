@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from odc.errors import UsageError
+from odc.cli.lengths import at_most
+from odc.limits import MAX_BUFFER_BYTES
 
 if TYPE_CHECKING:
     from odc.comm import Transport
@@ -23,7 +24,12 @@ def doctor(
         list[str] | None,
         typer.Argument(help="Names, or entries such as '{type: auto, network: mpi}'. By default, all."),
     ] = None,
-    megabytes: Annotated[int, typer.Option(min=1, help="The size of a timed transfer.")] = 16,
+    megabytes: Annotated[
+        int,
+        typer.Option(
+            min=1, callback=at_most(MAX_BUFFER_BYTES // 2**20), help="The size of a timed transfer."
+        ),
+    ] = 16,
 ) -> None:
     """Check the transports. Says which work here, how fast, and why the others do not.
 
@@ -59,14 +65,11 @@ def doctor(
 
 
 def _parse(text: str) -> "Transport":
-    import yaml
-
     from odc.comm import TRANSPORTS
+    from odc.yaml_text import parse_yaml
 
-    try:
-        return TRANSPORTS.create(yaml.safe_load(text), "transport")
-    except yaml.YAMLError:
-        raise UsageError(f"{text!r} is neither a name nor an entry such as '{{type: nixl}}'.") from None
+    where = f"{text[:200]!r} is neither a name nor an entry such as '{{type: nixl}}'"
+    return TRANSPORTS.create(parse_yaml(text, where), "transport")
 
 
 def _examine(transport: "Transport", megabytes: int) -> "Finding":

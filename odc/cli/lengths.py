@@ -1,7 +1,8 @@
 """The source of lengths for `odc plan` and `odc simulate`, and the options that commands share."""
 
 import dataclasses
-import math
+import io
+import json
 import random
 import re
 from collections.abc import Callable
@@ -11,14 +12,28 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from odc.errors import UsageError
+from odc.errors import UsageError, printable
+from odc.limits import MAX_BATCH, MAX_FACTOR, MAX_RANKS, MAX_TOKENS, check_limit
 from odc.registry import option_fields
 
 if TYPE_CHECKING:
     from odc.balance import CostModel, Policy
 
 DATA_SUFFIXES = {".json", ".jsonl", ".ndjson", ".parquet", ".pq"}
-MOST_TOKENS = 2**40
+MAX_DRAWN = 2**24
+FACTOR_RANGE = f"within the limits of {1 / MAX_FACTOR:g} and {MAX_FACTOR:g}"
+_MAX_LINE = 1024
+
+
+def at_most(limit: int) -> Callable[[typer.CallbackParam, int | None], int | None]:
+    """An option's callback that refuses a value over `limit`."""
+
+    def check(option: typer.CallbackParam, value: int | None) -> int | None:
+        check_limit(option.opts[0], value, limit)
+        return value
+
+    return check
+
 
 SourceArgument = Annotated[
     str,
@@ -28,14 +43,28 @@ SourceArgument = Annotated[
         "longalign-like, swe-smith-like or aime-like.",
     ),
 ]
-RanksOption = Annotated[int, typer.Option(min=1, metavar="N", help="Number of ranks.")]
+RanksOption = Annotated[
+    int, typer.Option(min=1, callback=at_most(MAX_RANKS), metavar="N", help="Number of ranks.")
+]
 BatchOption = Annotated[
     int | None,
-    typer.Option(min=1, metavar="N", help="Samples in a step, over all ranks.", show_default="4 a rank"),
+    typer.Option(
+        min=1,
+        callback=at_most(MAX_BATCH),
+        metavar="N",
+        help="Samples in a step, over all ranks.",
+        show_default="4 a rank",
+    ),
 ]
 CapOption = Annotated[
     int | None,
-    typer.Option(min=1, metavar="N", help="Most tokens in a microbatch.", show_default="the longest sample"),
+    typer.Option(
+        min=1,
+        callback=at_most(MAX_TOKENS),
+        metavar="N",
+        help="Most tokens in a microbatch.",
+        show_default="the longest sample",
+    ),
 ]
 MaxLengthOption = Annotated[
     int | None, typer.Option(min=1, metavar="N", help="Cut samples to this many tokens.")
@@ -78,6 +107,7 @@ class Source:
 
     def draw(self, count: int, seed: int, *, shuffle: bool) -> list[int]:
         """`count` lengths. A file is read as in training: epoch after epoch."""
+        check_limit("--steps times the batch size", count, MAX_DRAWN)
         if self.sample:
             return [min(length, self.longest) for length in self.sample(count, seed)]
         generator = random.Random(seed)
@@ -104,13 +134,14 @@ class Source:
         if self.sample:
             return f"{self.name} (synthetic)"
         cut = f", {self.cut:,} cut to {self.longest:,} tokens" if self.cut else ""
-        return f"{Path(self.name).name} ({len(self.lengths):,} samples{cut})"
+        return f"{printable(Path(self.name).name)} ({len(self.lengths):,} samples{cut})"
 
 
 def open_source(name: str, tokenizer: str | None, max_length: int | None) -> Source:
     from odc.balance import DISTRIBUTIONS
 
-    path, limit = Path(name), max_length or MOST_TOKENS
+    check_limit("--max-length", max_length, MAX_TOKENS)
+    path, limit = Path(name), max_length or MAX_TOKENS
     if name in DISTRIBUTIONS:
         if tokenizer:
             raise UsageError(f"--tokenizer is for data files, but {name} is a distribution of lengths.")
@@ -127,28 +158,28 @@ def open_source(name: str, tokenizer: str | None, max_length: int | None) -> Sou
 
 def _read_counts(path: Path) -> list[int]:
     try:
-        content = path.read_bytes()
+        with path.open("rb") as raw:
+            text = io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)), errors="replace")
+            lines = enumerate(iter(lambda: text.readline(_MAX_LINE), ""), start=1)
+            return [_count(line, f"{path}, line {number}") for number, line in lines if line.strip()]
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
-    # PowerShell redirects output as UTF-16.
-    encoding = "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-    lengths = []
-    for number, line in enumerate(content.decode(encoding, errors="replace").splitlines(), start=1):
-        if not (text := line.strip()):
-            continue
-        if not (text.isdecimal() and len(text) < 20 and 0 < int(text) <= MOST_TOKENS):
-            raise UsageError(
-                f"{path}, line {number}: {text[:40]!r} is not a token count. Give one positive whole number "
-                "a line, or pass --tokenizer if this is a data file."
-            )
-        lengths.append(int(text))
-    return lengths
+
+
+def _count(line: str, place: str) -> int:
+    text = line.strip()
+    if not (text.isdecimal() and len(line) < _MAX_LINE and 0 < int(text) <= MAX_TOKENS):
+        raise UsageError(
+            f"{place}: {text[:40]!r} is not a token count. Give one whole number a line, from 1 to the limit "
+            f"of {MAX_TOKENS:,}, or pass --tokenizer if this is a data file."
+        )
+    return int(text)
 
 
 def _tokenize(path: str, tokenizer: str | None) -> list[int]:
     from odc.data import DataOptions, load_dataset, load_tokenizer
 
-    options = DataOptions(max_length=MOST_TOKENS)
+    options = DataOptions(max_length=MAX_TOKENS)
     try:
         loaded = load_tokenizer(tokenizer) if tokenizer else None
         dataset = load_dataset(path, options, loaded, vocab_size=None, where="LENGTHS")
@@ -162,22 +193,22 @@ def _tokenize(path: str, tokenizer: str | None) -> list[int]:
             )
         raise UsageError(message) from None
     if dataset.report.findings():
-        typer.echo(f"{path}: {dataset.report}", err=True)
+        typer.echo(printable(f"{path}: {dataset.report}"), err=True)
     return [int(length) for length in dataset.lengths]
 
 
 def create_cost(name: str, crossover: float | None) -> "CostModel":
-    import yaml
-
     from odc.balance import COST_MODELS
+    from odc.yaml_text import parse_yaml
 
     try:
-        cost = COST_MODELS.create(yaml.safe_load(name), "--cost")
-    except yaml.YAMLError:
-        raise UsageError(f"--cost {name}: give a name, or '{{type: NAME, OPTION: VALUE}}'.") from None
+        choice = parse_yaml(name, f"--cost {name[:200]}")
+    except UsageError as error:
+        raise UsageError(f"{error} For --cost, give a name, or '{{type: NAME, OPTION: VALUE}}'.") from None
+    cost = COST_MODELS.create(choice, "--cost")
     if crossover is None:
         return cost
-    if not crossover > 0:
+    if not crossover >= 1 / MAX_FACTOR:
         raise UsageError(f"--crossover {crossover}: it must be a positive number of tokens.")
     adapted = cost.for_model(crossover)
     if adapted is cost:
@@ -208,10 +239,16 @@ def parse_speeds(text: str | None, option: str, ranks: int) -> tuple[float, ...]
     try:
         speeds = () if text is None else tuple(map(float, text.split(",")))
     except ValueError:
-        speeds = (math.nan,)
-    if len(speeds) > ranks or not all(0 < speed < math.inf for speed in speeds):
-        raise UsageError(f"{option} {text}: give at most {ranks} positive numbers, separated by commas.")
+        speeds = (0,)
+    if len(speeds) > ranks or not all(map(is_factor, speeds)):
+        raise UsageError(
+            f"{option} {text}: give at most {ranks} positive numbers, separated by commas and {FACTOR_RANGE}."
+        )
     return speeds
+
+
+def is_factor(value: float) -> bool:
+    return 1 / MAX_FACTOR <= value <= MAX_FACTOR
 
 
 def for_all_ranks(speeds: tuple[float, ...], ranks: int) -> tuple[float, ...]:

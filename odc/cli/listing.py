@@ -6,6 +6,7 @@ import json
 from typing import Any
 
 from odc.cli.lengths import PluginOption
+from odc.errors import printable
 from odc.registry import Registry, load_plugins, option_fields
 
 
@@ -34,12 +35,12 @@ def list_entries(plugin: PluginOption = None) -> None:
         "comm.transport": TRANSPORTS,
         "comm.accumulate": ACCUMULATORS,
     }
-    console = Console(markup=False, highlight=False)
+    console = Console(markup=False, highlight=False, emoji=False)
     for key, registry in registries.items():
         console.print(key, style="bold")
         table = Table.grid(Column(width=1), Column(min_width=16, no_wrap=True), Column(), padding=(0, 1))
         for name, entry in registry.entries().items():
-            table.add_row("", name, _description(entry))
+            table.add_row("", printable(name), printable(_description(entry)))
         console.print(table)
     console.print("model.preset", style="bold")
     console.print("  " + ", ".join(PRESETS), soft_wrap=True)

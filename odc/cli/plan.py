@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from odc.cli import lengths as options
+from odc.errors import printable
 from odc.registry import load_plugins
 
 if TYPE_CHECKING:
@@ -57,7 +58,9 @@ def plan(
     lengths = samples.lengths or tuple(samples.draw((steps or 1) * batch, seed, shuffle=False))
 
     if samples.cut or not as_json:
-        typer.echo(f"{samples.describe()}, {policy}, at most {cap:,} tokens a microbatch", err=as_json)
+        typer.echo(
+            f"{samples.describe()}, {printable(policy)}, at most {cap:,} tokens a microbatch", err=as_json
+        )
     for step, start in enumerate(range(0, len(lengths), batch)[:steps], start=1):
         step_lengths = lengths[start : start + batch]
         workload = Workload(step_lengths, ranks, cap, cost_model, rank_speeds, steal, hosts=hosts)

@@ -13,7 +13,8 @@ import typer
 
 from odc.cli import cluster
 from odc.cli import lengths as shared
-from odc.errors import UsageError
+from odc.errors import UsageError, printable
+from odc.limits import MAX_BATCH, check_limit
 from odc.registry import load_plugins
 
 if TYPE_CHECKING:
@@ -60,6 +61,10 @@ class Setting:
     seed: int
     ranks_per_host: int | None
     scale: float = 1.0
+
+    def __post_init__(self) -> None:
+        check_limit("--samples-per-rank times --ranks", self.batch, MAX_BATCH)
+        check_limit("--steps times --ranks", self.steps * self.ranks, shared.MAX_DRAWN)
 
     @property
     def steps(self) -> int:
@@ -203,7 +208,7 @@ def simulate(
         _print_comparison(setting, comparison)
     advice = setting.advise(deployment) if deployment else None
     if advice and not as_json:
-        typer.echo(f"\n{advice.title()} ODC runs {list(policies)[-1]}.")
+        typer.echo(f"\n{advice.title()} ODC runs {printable(list(policies)[-1])}.")
         _print_table(list(advice.HEADER), advice.rows(), words=1)
         typer.echo(advice.verdict())
     sweeps: dict[Sweep, _Points] = {}
@@ -216,7 +221,7 @@ def simulate(
         typer.echo(json.dumps(_report(setting, comparison, sweeps) | sharding))
     if output:
         for path in _draw(output, setting, comparison, sweeps):
-            typer.echo(f"Drew {path}", err=as_json)
+            typer.echo(printable(f"Drew {path}"), err=as_json)
     elif not as_json:
         typer.echo("For pictures, add --output FOLDER.")
 
@@ -273,9 +278,9 @@ def _print_table(header: list[str], rows: list[list[str]], words: int) -> None:
     for column, title in enumerate(header):
         table.add_column(title, justify="left" if column < words else "right")
     for row in rows:
-        table.add_row(*row)
+        table.add_row(*map(printable, row))
     # Wider than any table, since rich would cut digits off to fit a narrow terminal.
-    Console(width=1000, markup=False, highlight=False).print(table)
+    Console(width=1000, markup=False, highlight=False, emoji=False).print(table)
 
 
 def _report(setting: Setting, comparison: "Comparison", sweeps: dict[Sweep, _Points]) -> dict[str, Any]:
@@ -301,10 +306,11 @@ def _report(setting: Setting, comparison: "Comparison", sweeps: dict[Sweep, _Poi
 def _draw(
     folder: Path, setting: Setting, comparison: "Comparison", sweeps: dict[Sweep, _Points]
 ) -> list[Path]:
-    from odc.balance.simulate.drawing import draw_sweeps, draw_timelines
+    from odc.balance.simulate.drawing import draw_sweeps, draw_timelines, literal
 
     timeline = draw_timelines(comparison.timelines, xlabel="Simulated time, in units of the cost model")
-    timeline.suptitle(f"{setting.describe()}, step {comparison.typical_step + 1}", fontsize=8, wrap=True)
+    title = f"{setting.describe()}, step {comparison.typical_step + 1}"
+    timeline.suptitle(literal(title), fontsize=8, wrap=True)
     figures = {folder / "timeline.png": timeline}
     if sweeps:
         labelled = {LABELS[name]: points for name, points in sweeps.items()}

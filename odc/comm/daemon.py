@@ -18,6 +18,7 @@ from odc.comm.accumulate import ACCUMULATORS, Accumulator, Sums
 from odc.comm.gather import ALIGNMENT
 from odc.comm.transport import Connection, check_span
 from odc.errors import CommError, UsageError
+from odc.limits import MAX_BUFFER_BYTES, check_limit
 
 SLOTS = 2
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.int64)
@@ -36,6 +37,7 @@ class Daemon(Accumulator):
     def __post_init__(self) -> None:
         if self.slot_bytes is not None and self.slot_bytes <= 0:
             raise UsageError(f"The daemon's slot_bytes must be positive, not {self.slot_bytes}.")
+        check_limit("comm.accumulate.slot_bytes", self.slot_bytes, MAX_BUFFER_BYTES)
 
     def open(
         self, connection: Connection, numel: int, usual_numel: int, dtype: torch.dtype = torch.float32

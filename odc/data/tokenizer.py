@@ -10,6 +10,7 @@ from typing import Any
 import tokenizers
 
 from odc.errors import UsageError
+from odc.limits import check_model_sizes
 
 _VOCABULARIES = (
     "tokenizer.json",
@@ -141,6 +142,8 @@ def load_tokenizer(path: str, where: str = "model.tokenizer") -> Tokenizer:
 def _from_pretrained(path: str) -> Tokenizer:
     from transformers import AutoTokenizer
 
+    if (config := Path(path, "config.json")).is_file():  # AutoTokenizer builds the model's config from it.
+        check_model_sizes(json.loads(config.read_bytes()))
     pretrained = AutoTokenizer.from_pretrained(path, trust_remote_code=False)
     if not hasattr(pretrained, "backend_tokenizer"):
         raise ValueError(

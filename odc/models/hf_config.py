@@ -1,23 +1,30 @@
 """Checked reading of Hugging Face config files."""
 
 import json
-import math
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from odc.errors import UsageError
+from odc.limits import MAX_JSON_BYTES, MAX_JSON_VALUES
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """The object in a JSON file."""
+    """The object in a JSON file of a model's folder."""
     try:
-        content = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
+        with path.open("rb") as stream:
+            content = stream.read(MAX_JSON_BYTES + 1)
+        if len(content) > MAX_JSON_BYTES:
+            raise ValueError(f"it is over the limit of {MAX_JSON_BYTES:,} bytes.")
+        if sum(map(content.count, b",[{")) > MAX_JSON_VALUES:
+            raise ValueError(f"it is over the limit of {MAX_JSON_VALUES:,} values.")
+        values = json.loads(content)
+    except (OSError, ValueError, RecursionError) as error:
         raise UsageError(f"Cannot read {path}: {error}") from None
-    if not isinstance(content, dict):
+    if not isinstance(values, dict):
         raise UsageError(f"Cannot read {path}: it must hold a JSON object.")
-    return content
+    return values
 
 
 class Settings:
@@ -34,7 +41,11 @@ class Settings:
 
     def number(self, key: str, default: float | None = None) -> float:
         value = self.values.get(key, default)
-        if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
+        if (
+            isinstance(value, bool)
+            or not isinstance(value, int | float)
+            or not 0 < value <= sys.float_info.max
+        ):
             raise bad_value(key, value, "a positive number")
         return float(value)
 

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from odc.errors import UsageError, suggest
+from odc.limits import MAX_FACTOR, MAX_LORA_RANK, check_limit
 from odc.models.weights.shards import Shard
 
 
@@ -28,6 +29,8 @@ class Lora:
             raise UsageError(f"model.lora.rank={self.rank}: it must be at least 1.")
         if not 0 < self.alpha < math.inf:
             raise UsageError(f"model.lora.alpha={self.alpha}: it must be a positive number.")
+        check_limit("model.lora.rank", self.rank, MAX_LORA_RANK)
+        check_limit("model.lora.alpha", self.alpha, MAX_FACTOR)
         if self.targets is not None and (isinstance(self.targets, str) or not self.targets):
             raise UsageError(
                 f"model.lora.targets={self.targets!r}: list some layers, as in [q_proj, v_proj], or leave "

@@ -9,6 +9,7 @@ from typing import Any, Self
 import torch
 
 from odc.errors import UsageError, suggest
+from odc.limits import MAX_PARAMETERS, check_limit, check_model_sizes
 from odc.models.base import MODELS, ORIGIN, LanguageModel, ModelFamily
 from odc.models.gpt.architecture import GPT2_KEYS
 from odc.models.hf_config import read_json
@@ -42,6 +43,9 @@ class ModelSource:
     config: dict[str, Any]
     folder: Path | None
     hub_id: str | None = None
+
+    def __post_init__(self) -> None:
+        check_model_sizes(self.config)
 
     @classmethod
     def from_path(cls, path: str) -> Self:
@@ -83,6 +87,7 @@ class ModelSource:
         origin = None if self.folder is None else self.hub_id or str(self.folder)
         with torch.device("meta"):
             model = family.build(self.config | {ORIGIN: origin} if origin else self.config).float()
+        check_limit("The model's parameters", sum(p.numel() for p in model.parameters()), MAX_PARAMETERS)
         model.origin = origin
         if self.folder is not None:
             model.check(self.folder)

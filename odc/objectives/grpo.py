@@ -9,6 +9,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 from odc.data import DataOptions
 from odc.data.dataset import Kind
 from odc.errors import UsageError
+from odc.limits import MAX_BATCH, MAX_NEW_TOKENS, check_limit
 from odc.models import Sampler
 from odc.objectives.base import OBJECTIVES, Batch, Feed, Objective, Services, Task
 from odc.objectives.experience import ClippedBatch, Experience, log_probs_of
@@ -52,6 +53,9 @@ class Grpo(Objective):
 
     def __post_init__(self) -> None:
         REWARDS.create(self.reward, "objective.reward")
+        for key in ("steps_per_round", "group_size", "eval_group_size", "sampling_batch_size"):
+            check_limit(f"objective.{key}", getattr(self, key), MAX_BATCH)
+        check_limit("objective.max_new_tokens", self.max_new_tokens, MAX_NEW_TOKENS)
 
     @property
     def needs_reference(self) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from odc.balance.simulate.timeline import Timeline
+from odc.errors import printable
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -25,9 +26,9 @@ def draw_timelines(timelines: Mapping[str, Timeline], *, xlabel: str = "Seconds"
     longest = max(timeline.duration for timeline in timelines.values()) or 1.0
     for axes, (title, timeline) in zip(panels, timelines.items(), strict=True):
         _draw_ranks(axes, timeline, longest)
-        axes.set_title(title, loc="left", fontsize=10, fontweight="bold")
+        axes.set_title(literal(title), loc="left", fontsize=10, fontweight="bold")
         axes.set_title(f"{timeline.idle:.0%} idle", loc="right", fontsize=10)
-    panels[-1].set(xlim=(0, longest * 1.003), xlabel=xlabel)
+    panels[-1].set(xlim=(0, longest * 1.003), xlabel=literal(xlabel))
 
     keys = {
         "microbatch (tokens)": WORK,
@@ -83,22 +84,32 @@ def draw_sweeps(sweeps: Mapping[str, Sequence[tuple[int, "Comparison"]]], title:
         for outcomes in zip(*(comparison.outcomes for comparison in comparisons), strict=True):
             policy, mode = outcomes[0].policy, outcomes[0].communication
             style = {"color": f"C{policies.index(policy)}", "linestyle": dashes[mode], "marker": "."}
-            above.plot(values, [outcome.speedup for outcome in outcomes], label=f"{policy}, {mode}", **style)
+            above.plot(
+                values, [outcome.speedup for outcome in outcomes], label=literal(f"{policy}, {mode}"), **style
+            )
             below.plot(values, [outcome.idle for outcome in outcomes], **style)
         above.plot(values, [each.bound_speedup for each in comparisons], "k:", label="bound, whole samples")
         below.plot(values, [each.bound_idle for each in comparisons], "k:")
         below.set_xscale("log", base=2)
         below.set_xticks(values, map(_short, values), fontsize=8)
-        below.set_xlabel(label)
+        below.set_xlabel(literal(label))
         for axes in (above, below):
             axes.grid(alpha=0.25)
             axes.spines[["top", "right"]].set_visible(False)
     grid[0, 0].set_ylabel("Speed-up over\ncollective lb-micro")
     grid[1, 0].set(ylabel="Idle share", ylim=(-0.02, None))
     grid[1, 0].yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
-    figure.legend(*grid[0, 0].get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False)
-    figure.suptitle(title, fontsize=10, wrap=True)
+    lines = grid[0, 0].get_lines()  # Left to find them itself, the legend skips labels that start with "_".
+    figure.legend(
+        lines, [str(line.get_label()) for line in lines], loc="outside lower center", ncols=4, frameon=False
+    )
+    figure.suptitle(literal(title), fontsize=10, wrap=True)
     return figure
+
+
+def literal(text: str) -> str:
+    """What makes matplotlib draw `text` as it is. Between dollar signs it would read a formula."""
+    return printable(text).replace("$", r"\$")
 
 
 def _figure(width: float, height: float) -> "Figure":

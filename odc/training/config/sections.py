@@ -5,12 +5,14 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
+from odc import limits
 from odc.balance import COST_MODELS
 from odc.comm import ACCUMULATORS, TRANSPORTS
 from odc.errors import UsageError
+from odc.limits import check_limit
 from odc.models import Lora
 
-Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+Speed = Annotated[float, Field(ge=1 / limits.MAX_FACTOR, le=limits.MAX_FACTOR)]
 Seconds = Annotated[float, Field(gt=0, le=1e8)]
 Choice = str | dict[str, Any]
 """A registered name, or `{"type": name, **options}`."""
@@ -50,6 +52,10 @@ class TrainOptions:
     def __post_init__(self) -> None:
         if self.steps is not None and self.epochs is not None:
             raise UsageError("train.steps and train.epochs are both set. Set one of them to null.")
+        check_limit("train.steps", self.steps, limits.MAX_STEPS)
+        check_limit("train.global_batch_size", self.global_batch_size, limits.MAX_BATCH)
+        if self.microbatch_tokens != "auto":
+            check_limit("train.microbatch_tokens", self.microbatch_tokens, limits.MAX_TOKENS)
 
 
 @dataclass(frozen=True)
@@ -58,7 +64,7 @@ class BalanceOptions:
     """The `Policy`, with the section's other keys as its options."""
     cost: Choice = "flops"
     steal: bool = False
-    speeds: tuple[Positive, ...] | None = None
+    speeds: tuple[Speed, ...] | None = None
 
     def __post_init__(self) -> None:
         COST_MODELS.create(self.cost, "balance.cost")
@@ -88,3 +94,7 @@ class CheckpointOptions:
 class LaunchOptions:
     ranks: PositiveInt | None = None
     max_restarts: NonNegativeInt = 0
+
+    def __post_init__(self) -> None:
+        check_limit("launch.ranks", self.ranks, limits.MAX_LOCAL_RANKS)
+        check_limit("launch.max_restarts", self.max_restarts, limits.MAX_RESTARTS)

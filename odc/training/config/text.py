@@ -1,41 +1,18 @@
 """Configs as text: a YAML file, and `a.b=value` settings on top of it."""
 
-import json
 import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from odc.errors import UsageError
+from odc.limits import MAX_NESTING
+from odc.yaml_text import MAX_CHARACTERS, parse_yaml, to_yaml
+
+__all__ = ["read_arguments", "to_yaml"]
 
 # Taken as typed: YAML would read `output=001` as a number, and a template's braces as a mapping.
 _TEXT_KEYS = re.compile(r"output|model\.(path|tokenizer)|data\.(\w*path|cache_dir|chat_template|columns\..+)")
-
-
-class _Loader(yaml.SafeLoader):
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode):
-                if key.value in seen:  # PyYAML would keep the last and say nothing.
-                    raise yaml.MarkedYAMLError(
-                        problem=f"{key.value!r} is set twice", problem_mark=key.start_mark
-                    )
-                seen.add(key.value)
-        return super().construct_mapping(node, deep)
-
-
-class _Dumper(yaml.SafeDumper):
-    """Quotes the text that `_Loader` would read as a number."""
-
-
-# PyYAML reads 1e-5, which has no dot, as text.
-for _each in (_Loader, _Dumper):
-    _each.add_implicit_resolver(
-        "tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
-    )
 
 
 def read_arguments(arguments: Sequence[str]) -> dict[str, Any]:
@@ -53,13 +30,10 @@ def read_arguments(arguments: Sequence[str]) -> dict[str, Any]:
     return values
 
 
-def to_yaml(values: dict[str, Any]) -> str:
-    return yaml.dump(json.loads(json.dumps(values, default=str)), Dumper=_Dumper, sort_keys=False)
-
-
 def _read_file(path: Path) -> dict[str, Any]:
     try:
-        values = _parse(path.read_bytes(), str(path))
+        with path.open("rb") as stream:
+            values = parse_yaml(stream.read(MAX_CHARACTERS + 1), str(path))
     except OSError as error:
         raise UsageError(f"Cannot read the config file {path}: {error.strerror}.") from None
     if not isinstance(values, dict | None):
@@ -67,26 +41,18 @@ def _read_file(path: Path) -> dict[str, Any]:
     return values or {}
 
 
-def _parse(text: str | bytes, where: str) -> Any:
-    try:
-        return yaml.load(text, _Loader)
-    except yaml.MarkedYAMLError as error:
-        line = (
-            f", line {error.problem_mark.line + 1}" if error.problem_mark and isinstance(text, bytes) else ""
-        )
-        raise UsageError(f"{where}{line}: {error.problem}.") from None
-    except (yaml.YAMLError, ValueError) as error:
-        raise UsageError(f"{where} is not YAML: {str(error).splitlines()[0]}.") from None
-
-
 def _assign(values: dict[str, Any], key: str, text: str) -> None:
     *parents, last = key.split(".")
+    where = f"{key}={text}"[:200]
+    if len(parents) >= MAX_NESTING:
+        raise UsageError(f"{where}: the key is nested over the limit of {MAX_NESTING} levels.")
     for parent in parents:
         inner = values.get(parent)
         # A bare name, as in `cost: flops`, is short for {type: name}.
-        values[parent] = inner = {"type": inner} if isinstance(inner, str) else inner or {}
+        inner = {"type": inner} if isinstance(inner, str) else inner or {}
         if not isinstance(inner, dict):
             raise UsageError(f"Cannot set {key}: {parent} is {inner!r}, which has no keys.")
-        values = inner
+        values[parent] = dict(inner)  # A copy, since an alias may share it with another key.
+        values = values[parent]
     is_text = _TEXT_KEYS.fullmatch(key) and text != "null"
-    values[last] = text if is_text else _parse(text, f"{key}={text}")
+    values[last] = text if is_text else parse_yaml(text, where)
