@@ -123,8 +123,9 @@ class _Stream:
         self._at = end
 
     def _read_more(self) -> bool:
-        # Doubling keeps the repeated parsing of a large row linear.
+        # Doubling keeps the repeated parsing of a large row linear. The last read goes just past the limit.
         held = len(self._buffer) - self._at
-        if more := self._text.read(max(_BLOCK, min(held, MAX_ROW_SIZE - held))):
+        count = held if 2 * held + _BLOCK < MAX_ROW_SIZE else MAX_ROW_SIZE + 1 - held
+        if more := self._text.read(max(_BLOCK, count)):
             self._buffer, self._at = self._buffer[self._at :] + more, 0
         return bool(more)

@@ -157,7 +157,7 @@ def _rows(text: TextIO, name: str, header: _Header, notes: dict[str, int]) -> It
                         notes[_UNNAMED] = notes.get(_UNNAMED, 0) + 1
                     values = {each: cell for each, cell in zip(names, cells, strict=False) if each}
                     yield Row(values, f"{name}, line {line}", size, typed=False)
-                size = line_count = 0
+                    size = line_count = 0
             line = header.line + reader.line_num
     except csv.Error as error:
         raise UsageError(f"{name}, line {line}: broken quoting ({error}). {_QUOTING}") from None

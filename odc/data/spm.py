@@ -28,11 +28,17 @@ def convert(serialized: bytes) -> tuple[tokenizers.Tokenizer, dict[str, str]]:
     special = {f"{name}_token": original.id_to_piece(index) for name, index in ids.items() if index >= 0}
 
     symbols = [piece.piece for piece in proto.pieces if piece.type == piece.USER_DEFINED]
+    symbols.sort(key=len, reverse=True)
     backend = tokenizers.Tokenizer(_model(proto, original.unk_id(), bool(symbols)))
-    backend.normalizer = _normalizer(proto.normalizer_spec)
+    backend.normalizer = _normalizer(proto.normalizer_spec, symbols)
+    splits = []
     if symbols:
-        pattern = "|".join(map(re.escape, sorted(symbols, key=len, reverse=True)))
-        backend.pre_tokenizer = pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated")
+        splits.append(pre_tokenizers.Split(tokenizers.Regex("|".join(map(re.escape, symbols))), "isolated"))
+    if isinstance(backend.model, models.Unigram) and proto.trainer_spec.byte_fallback:
+        # Text that spells a byte's piece, such as <0x41>, must not be read as that byte.
+        splits.append(pre_tokenizers.Split(tokenizers.Regex("<(?=0x[0-9A-F]{2}>)"), "merged_with_previous"))
+    if splits:
+        backend.pre_tokenizer = splits[0] if len(splits) == 1 else pre_tokenizers.Sequence(splits)
     strip = [decoders.Strip(" ", left=1)] if proto.normalizer_spec.add_dummy_prefix else []
     backend.decoder = decoders.Sequence(
         [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse(), *strip]
@@ -75,10 +81,16 @@ def _model(proto: Any, unknown: int, has_symbols: bool) -> models.Model:
     )
 
 
-def _normalizer(spec: Any) -> normalizers.Normalizer:
+def _normalizer(spec: Any, symbols: list[str]) -> normalizers.Normalizer:
     steps: list[normalizers.Normalizer] = []
     if spec.precompiled_charsmap:
-        steps.append(normalizers.Precompiled(spec.precompiled_charsmap))
+        rules = normalizers.Precompiled(spec.precompiled_charsmap)
+        # SentencePiece keeps user-defined symbols, such as a newline, from its rules. Here they hide behind
+        # a noncharacter and a private code point meanwhile.
+        changed = [symbol for symbol in symbols if rules.normalize_str(symbol) != symbol]
+        masks = {symbol: f"\ufdd0{chr(0xF0000 + index)}" for index, symbol in enumerate(changed)}
+        steps += [normalizers.Replace(symbol, mask) for symbol, mask in masks.items()]
+        steps += [rules, *(normalizers.Replace(mask, symbol) for symbol, mask in masks.items())]
     if spec.remove_extra_whitespaces:
         steps.append(normalizers.Replace(tokenizers.Regex(r"\A +| +\z|(?<= ) +"), ""))
     if spec.add_dummy_prefix:

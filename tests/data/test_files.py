@@ -3,13 +3,15 @@ import gzip
 import io
 import json
 
+import numpy as np
 import pyarrow
 import pyarrow.parquet
 import pytest
 
-from odc.data import read_json
+from odc.data import files, read_json, read_parquet, read_tables
+from odc.data.columns import is_column
 from odc.data.files import read_rows
-from odc.data.rows import MAX_DEPTH, MAX_ROW_SIZE
+from odc.data.rows import MAX_BRACKETS, MAX_DEPTH, MAX_ROW_SIZE
 from odc.errors import UsageError
 from tests.data.helpers import turns
 
@@ -48,6 +50,7 @@ SAVED = {
     "indented.jsonl": "\n".join(json.dumps(row, indent=2) for row in ROWS),
     "rows.jsonl.gz": gzip.compress(LINES.encode()),
     "rows.parquet": parquet(ROWS),
+    "rows.parquet.gz": gzip.compress(parquet(ROWS)),
     "plain.csv": table(),
     "ROWS.CSV.GZ": gzip.compress(table().encode()),
     "tabs.tsv": table("\t"),
@@ -144,6 +147,103 @@ def test_a_header_is_told_from_a_title_and_from_data(load):
     assert load("My notes\n\ntext\na b\n", "a.csv").fingerprint == load([{"text": "a b"}]).fingerprint
     expected = load([{"text": "question"}]).fingerprint
     assert load("text,label\nquestion,answer\n", "a.csv").fingerprint == expected
+
+
+def read(path, content):
+    """The values of a file's rows, and what else was counted."""
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
+    notes = {}
+    return [row.values for row in read_rows(path, lambda name: is_column(name, {}), notes)], notes
+
+
+@pytest.mark.parametrize("name", ["text", "sentence"])
+@pytest.mark.parametrize("separator", [" | ", "|", ";", "\t"])
+@pytest.mark.parametrize("above", [["One.", "Two."], ["One.", "Two.", "Three."]])
+def test_a_row_that_looks_like_a_header_stays_a_row(tmp_path, name, separator, above):
+    lines = [*above, f"Question{separator}Answer", f"What is 3+4?{separator}7"]
+    assert read(tmp_path / "a.csv", "\n".join([name, *lines])) == ([{name: line} for line in lines], {})
+
+
+def test_the_first_row_may_look_like_a_header(tmp_path):
+    assert read(tmp_path / "a.csv", "text\nQuestion | Answer\n")[0] == [{"text": "Question | Answer"}]
+    with pytest.raises(UsageError, match="line 3: the row has 2 cells"):
+        read(tmp_path / "a.csv", "text\nOne.\nquestion,answer\na,b\n")
+
+
+@pytest.mark.parametrize("names", [("prompt", "completion"), ("ask", "reply")])
+def test_a_table_in_a_cell_stays_in_it(tmp_path, names):
+    cell = "Here:\n| Question | Context | Answer |\n|---|---|---|"
+    rows, notes = read(tmp_path / "a.csv", f'{",".join(names)}\nShow it.,"{cell}"\n3+4?,7\n')
+    assert rows == [dict(zip(names, cells, strict=True)) for cells in (("Show it.", cell), ("3+4?", "7"))]
+    assert not notes
+
+
+def test_the_separator_of_one_column_follows_the_name_or_the_hint(tmp_path):
+    for name, top in (("a.tsv", ""), ("a.csv", "sep=;\n")):
+        assert read(tmp_path / name, f"{top}text\nYes, and,\n") == ([{"text": "Yes, and,"}], {})
+
+
+@pytest.mark.parametrize(
+    ("content", "note"),
+    [
+        ("text\na b\ntext\n", "1 skipped as a repeat of the table's header"),
+        ("Notes\nToday\n\ntext\na b\n", "2 skipped as a title"),
+        ("# one\n# two\nid;text\n1;a b\n", "2 skipped as a title"),
+        (",text\n0,a b\n", "1 with a cell that is not used, since its column has no name"),
+    ],
+)
+def test_what_a_table_holds_besides_its_rows_is_reported(load, content, note):
+    dataset = load(content, "a.csv")
+    assert dataset.fingerprint == load([{"text": "a b"}]).fingerprint
+    assert note in str(dataset.report)
+
+
+def test_the_limits_on_blank_space(tmp_path, monkeypatch):
+    monkeypatch.setattr(read_tables, "MAX_ROW_LINES", 100)
+    assert len(read(tmp_path / "a.csv", "text\n" + ("\n" * 99 + "a\n") * 3)[0]) == 3
+    for filler in ("\n", ",\n", "text\n"):
+        with pytest.raises(UsageError, match="over the limit of 100 lines"):
+            read(tmp_path / "a.csv", "text\n" + filler * 101)
+    with pytest.raises(UsageError, match="no header in the first 20 lines"):
+        read(tmp_path / "a.csv", "\n" * 20 + "text\na\n")
+    with pytest.raises(UsageError, match="blank space goes on for over the limit of 33,554,432"):
+        read(tmp_path / "a.jsonl.gz", gzip.compress(b"\n" * 2**20) * 33)
+
+
+def test_the_limit_on_what_gzip_unpacks_to(tmp_path):
+    mebibyte = gzip.compress(b'{"text": "a"}\n'.ljust(2**20))
+    with pytest.raises(UsageError, match="unpacks to over the limit of 256 MiB"):
+        read(tmp_path / "a.jsonl.gz", mebibyte * (files.MAX_GZIP_RATIO + 1))
+
+
+@pytest.mark.parametrize("end", ["]}", ""])
+def test_the_limit_on_brackets(tmp_path, end):
+    with pytest.raises(UsageError, match="over the limit of 2,097,152 opening brackets"):
+        read(tmp_path / "a.jsonl", '{"x": ["' + "[" * MAX_BRACKETS + '"' + end)
+
+
+def test_a_small_parquet_file_cannot_take_much_memory(tmp_path, monkeypatch):
+    monkeypatch.setattr(read_parquet, "DECODER_MEMORY", 2**27)
+    # A kilobyte that stands for 4 GiB, though its metadata says 1 MiB.
+    repeats = pyarrow.DictionaryArray.from_arrays(np.zeros(2**12, np.int32), ["a" * 2**20])
+    table = pyarrow.table({"text": pyarrow.ListArray.from_arrays([0, len(repeats)], repeats)})
+    sink = io.BytesIO()
+    pyarrow.parquet.write_table(table, sink, compression="zstd", store_schema=False, write_statistics=False)
+    with pytest.raises(UsageError, match=r"row 1: .*limit of 128 MiB of memory"):
+        read(tmp_path / "a.parquet", sink.getvalue())
+
+
+def test_the_limit_on_a_parquet_row(tmp_path, monkeypatch):
+    monkeypatch.setattr(read_parquet, "MAX_ROW_SIZE", 100)
+    with pytest.raises(UsageError, match="row 2: the row is over the limit"):
+        read(tmp_path / "a.parquet", parquet([{"text": "a"}, {"text": "a" * 101}]))
+
+
+def test_a_parquet_column_that_appears_twice_is_refused(tmp_path):
+    sink = io.BytesIO()
+    pyarrow.parquet.write_table(pyarrow.table([["a"], ["b"]], names=["text", "text"]), sink)
+    with pytest.raises(UsageError, match="'text' appears twice"):
+        read(tmp_path / "a.parquet", sink.getvalue())
 
 
 def test_parquet_does_not_mix_the_arguments_of_different_calls(load):

@@ -11,7 +11,7 @@ from odc.data.tokenizer import has_tokenizer
 from odc.errors import UsageError
 from tests.data.helpers import CHATML, SENTENCES, byte_level, targets, turns
 
-TEXTS = [*SENTENCES, "  The  capital\n\tis \ufb01ne ", "é日本🙂 2024", "<sep>Paris<sep> is", ""]
+TEXTS = [*SENTENCES, "  The  capital\n\tis \ufb01ne ", "é日本🙂 2024", "<sep>Paris<sep> is", "", "a<0x41>"]
 
 
 def train_sentencepiece(folder, **options):
@@ -34,6 +34,7 @@ def train_sentencepiece(folder, **options):
         {"byte_fallback": True, "normalization_rule_name": "identity", "remove_extra_whitespaces": False},
         {"add_dummy_prefix": False, "bos_id": -1},
         {"user_defined_symbols": ["<sep>"]},
+        {"user_defined_symbols": ["\n", "\ufb01"], "byte_fallback": True},
     ],
 )
 def test_sentencepiece_ids_survive_loading_and_saving(tmp_path, model_type, options):
