@@ -42,6 +42,11 @@ class _Header(NamedTuple):
     def width(self) -> int:
         return self.widths[self.delimiter]
 
+    @property
+    def may_be_prose(self) -> bool:
+        """Whether it is written as tables inside text are, with a space after each bar."""
+        return self.delimiter == "|" and self.padded
+
 
 def read_csv(
     text: TextIO, name: str, usual_delimiter: str, is_column: Callable[[str], bool], notes: dict[str, int]
@@ -57,7 +62,7 @@ def read_csv(
         return True
 
     if candidates := _candidates(text.read(2**20), usual_delimiter, is_column):
-        header = _choose(candidates, fits)
+        header = _choose(candidates, fits, name)
         if header.titles:
             notes[_TITLE] = notes.get(_TITLE, 0) + header.titles
         yield from _rows(text, name, header, notes)
@@ -95,7 +100,7 @@ def _candidates(top: str, usual_delimiter: str, is_column: Callable[[str], bool]
     return candidates
 
 
-def _choose(candidates: list[_Header], fits: Callable[[_Header], bool]) -> _Header:
+def _choose(candidates: list[_Header], fits: Callable[[_Header], bool], name: str) -> _Header:
     """The first row that names known columns, if the rows above it can only be titles. Else the first row.
 
     `fits` tells whether the rows below a header can be read under it.
@@ -108,11 +113,18 @@ def _choose(candidates: list[_Header], fits: Callable[[_Header], bool]) -> _Head
         or (each.known and all(up.widths[each.delimiter] < each.width for up in candidates[: each.titles]))
     ]
     header, *later = named or candidates[:1]
-    if later and later[0].titles == header.titles + 1 and later[0].width > header.width and not fits(header):
-        return later[0]  # The title itself holds a column's name.
+    if later and (below := later[0]).titles == header.titles + 1 and below.width > header.width:
+        if not fits(header):
+            return below  # The title itself holds a column's name.
+        if below.known > 1 and not below.may_be_prose and fits(below):
+            raise UsageError(
+                f"{name}: either line {header.line} or line {below.line} could be the header. "
+                "Delete the first if it is a title, or put quotes around the second if it is one cell."
+            )
     above = [each for each in candidates[: header.titles] if not each.is_comment]
     # Several rows that lead to this one without a gap, and make a table with it, are that table.
-    if len(above) > 1 and above[0].blanks == header.blanks and fits(above[0]):
+    no_gap = len(above) > 1 and above[0].blanks == header.blanks
+    if no_gap and (header.may_be_prose or header.width <= above[0].width) and fits(above[0]):
         return above[0]
     return header
 

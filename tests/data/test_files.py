@@ -156,8 +156,9 @@ def read(path, content):
     return [row.values for row in read_rows(path, lambda name: is_column(name, {}), notes)], notes
 
 
-@pytest.mark.parametrize("name", ["text", "sentence"])
-@pytest.mark.parametrize("separator", [" | ", "|", ";", "\t"])
+@pytest.mark.parametrize(
+    ("name", "separator"), [("sentence", " | "), *(("text", s) for s in (" | ", *"|;\t"))]
+)
 @pytest.mark.parametrize("above", [["One.", "Two."], ["One.", "Two.", "Three."]])
 def test_a_row_that_looks_like_a_header_stays_a_row(tmp_path, name, separator, above):
     lines = [*above, f"Question{separator}Answer", f"What is 3+4?{separator}7"]
@@ -166,6 +167,8 @@ def test_a_row_that_looks_like_a_header_stays_a_row(tmp_path, name, separator, a
 
 def test_the_first_row_may_look_like_a_header(tmp_path):
     assert read(tmp_path / "a.csv", "text\nQuestion | Answer\n")[0] == [{"text": "Question | Answer"}]
+    with pytest.raises(UsageError, match="either line 1 or line 2 could be the header"):
+        read(tmp_path / "a.csv", "Text\nprompt;completion\na;b\n")
     with pytest.raises(UsageError, match="line 3: the row has 2 cells"):
         read(tmp_path / "a.csv", "text\nOne.\nquestion,answer\na,b\n")
 
@@ -188,6 +191,7 @@ def test_the_separator_of_one_column_follows_the_name_or_the_hint(tmp_path):
     [
         ("text\na b\ntext\n", "1 skipped as a repeat of the table's header"),
         ("Notes\nToday\n\ntext\na b\n", "2 skipped as a title"),
+        ("Notes\nToday\nid;text\n1;a b\n", "2 skipped as a title"),
         ("# one\n# two\nid;text\n1;a b\n", "2 skipped as a title"),
         (",text\n0,a b\n", "1 with a cell that is not used, since its column has no name"),
     ],

@@ -4,8 +4,9 @@ import contextlib
 import csv
 import io
 import json
+import re
 
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
 
 from odc.data import read_json
@@ -39,8 +40,10 @@ def test_a_table_is_read_as_written(tmp_path, names, table, delimiter, ending, e
     text = io.StringIO()
     writer = csv.writer(text, delimiter=delimiter if len(names) > 1 else ",", lineterminator=ending)
     writer.writerows([names, *rows])
-    found, notes = read(tmp_path / "a.csv", text.getvalue().encode(encoding))
     filled = [row for row in rows if "".join(row).strip()]
+    # A lone name above a row of names is refused, since it may be a title.
+    assume(len(names) > 1 or not filled or len(re.findall("text|Question|Answer", filled[0][0])) < 2)
+    found, notes = read(tmp_path / "a.csv", text.getvalue().encode(encoding))
     kept = [row for row in filled if [cell.strip() for cell in row] != names]
     assert found == [dict(zip(names, row, strict=True)) for row in kept]
     assert sum(notes.values()) == len(filled) - len(kept)
