@@ -71,9 +71,17 @@ class Registry(Generic[T]):
         return validate(self._entries[name], options, where or name, siblings)
 
     def describe(self, entry: T) -> dict[str, Any]:
-        """The inverse of `create`: `{"type": name, **options}`."""
-        name = next(name for name, cls in self._entries.items() if cls is type(entry))
-        return {"type": name, **{field.name: getattr(entry, field.name) for field in option_fields(entry)}}
+        """The inverse of `create`: `{"type": name, **options}`.
+
+        An instance of a class that is not registered goes by that class's full name, for the record only.
+        """
+        kind = type(entry)
+        if not isinstance(entry, self._base):
+            raise UsageError(f"Cannot describe {entry!r}: it is no instance of {self._base.__name__}.")
+        names = (name for name, cls in self._entries.items() if cls is kind)
+        fields = option_fields(entry) if dataclasses.is_dataclass(kind) else []
+        options = {field.name: getattr(entry, field.name) for field in fields}
+        return {"type": next(names, f"{kind.__module__}.{kind.__qualname__}"), **options}
 
 
 def option_fields(entry: Any) -> list[dataclasses.Field[Any]]:

@@ -47,6 +47,13 @@ def test_a_mistake_is_named(shapes, choice, message):
     assert message in str(caught.value)
 
 
+def test_an_instance_that_is_not_registered_is_described(shapes):
+    assert Registry("shape", Shape).describe(Circle(3)) == {"type": f"{__name__}.Circle", "radius": 3}
+    assert shapes.describe(Shape()) == {"type": f"{__name__}.Shape"}
+    with pytest.raises(UsageError, match="no instance of Shape"):
+        shapes.describe("circle")
+
+
 def test_only_new_frozen_dataclasses_register(shapes):
     with pytest.raises(UsageError, match="already registered"):
         shapes.register("circle")(Circle)
