@@ -51,6 +51,8 @@ class Watchdog:
 
     def __init__(self, group: Group, give_up: Callable[[str], object] = _exit) -> None:
         self.tell: Callable[[str], None] = _to_nobody
+        self.checks: list[Callable[[dist.Store], str | None]] = []
+        """Called at each heartbeat. A reason that one returns fails the job as a silent rank does."""
         self._give_up, self._thread = give_up, threading.get_ident()
         self._rank, self._next = group.members[group.rank], group.members[(group.rank + 1) % group.size]
         self._limit_s = group.timeout_s - min(_ENDING_S, group.timeout_s / 3)
@@ -105,6 +107,9 @@ class Watchdog:
                 store.add(str(self._rank), 1)
                 if silence.after(store.add(str(self._next), 0)) > self._limit_s:
                     store.compare_set(_END, "", self._why_silent())
+                for check in tuple(self.checks):
+                    if reason := check(store):
+                        store.compare_set(_END, "", reason)
                 if self._closed.is_set():
                     store.compare_set(_END, "", _CLOSED)
                 if store.check([_END]):

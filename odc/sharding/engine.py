@@ -11,14 +11,24 @@ from odc.comm import ACCUMULATORS, TRANSPORTS, Accumulator, Connection, Group, T
 from odc.comm.transport import Collective
 from odc.comm.watchdog import Watchdog
 from odc.errors import UsageError
+from odc.sharding.agreement import find_difference, layout_of, versions
 from odc.sharding.exchange import Exchange
 from odc.sharding.fixed_point import FixedPoint
 from odc.sharding.fsdp2 import Unit, check_supported, find_units, forget_step
 from odc.sharding.full import Full
 from odc.sharding.hybrid import Hybrid
 from odc.sharding.policy import SHARDINGS, Sharding
+from odc.sharding.replicated import BufferWatch, check_replicated
 
 Choice = str | Mapping[str, Any]
+
+_SYNC_OFF = (
+    "a rank's last backward ran with gradient sync off. Call set_requires_gradient_sync(True) before it."
+)
+_CALLED_TWICE = (
+    "FSDP2 did not see its backward end, as happens when a unit is called twice under reentrant "
+    "checkpointing. Checkpoint it with use_reentrant=False."
+)
 
 
 def attach(
@@ -63,13 +73,31 @@ def attach(
             raise UsageError(f"{name} must be a positive number of seconds, not {seconds!r}.")
     check_compatible(transport, sharding, deterministic)
     units = find_units(model)
-    if isinstance(transport, Collective):
+    if isinstance(transport, Collective) and not units[0].is_sharded:
         return Engine(model, units, reduce, None, lockstep=True)
-    # Checked on one rank too, so that what runs there also runs on many.
-    check_supported(model, units)
     group = Group(units[0].process_group, units[0].device, timeout_s, patience_s=patience_s)
-    if group.size == 1:
-        return Engine(model, units, reduce, None, lockstep=False)
+    choices: dict[str, object] = {
+        "transport": transport,
+        "sharding": sharding,
+        "accumulate": accumulate,
+        "reduce": reduce,
+    }
+    choices |= {
+        "constant_frozen": constant_frozen,
+        "deterministic": deterministic,
+        "watchdog": bool(watchdog),
+    }
+    if difference := find_difference(group, versions() | choices | layout_of(units)):
+        raise UsageError(
+            f"Cannot attach: {difference}. All ranks need the same model, arguments and versions."
+        )
+    if not isinstance(transport, Collective):
+        with group.together():  # On one rank too, so that what runs there also runs on many.
+            check_supported(model, units)
+    if group.size > 1:
+        check_replicated(model, group)
+    if isinstance(transport, Collective) or group.size == 1:
+        return Engine(model, units, reduce, None, lockstep=isinstance(transport, Collective))
     summing = FixedPoint(sharding) if deterministic else sharding
     exchange = Exchange(units, group, transport, summing, accumulate, constant_frozen, watchdog)
     return Engine(model, units, reduce, exchange, sharding.lockstep)
@@ -101,6 +129,7 @@ class Engine:
         self._exchange = exchange
         self._refusal: str | None = None
         self._step_failed = False
+        self._buffers = BufferWatch(model) if units[0].ranks > 1 else None
         self.lockstep = lockstep
         """Whether every rank must run the same number of microbatches, as under "collective"."""
         self.connection: Connection | None = exchange.connection if exchange else None
@@ -124,23 +153,22 @@ class Engine:
                 if self._reduce == "sum" and any(unit.ranks > 1 for unit in self._units):
                     for unit in self._units:
                         stack.enter_context(unit.summing())
+                if self._buffers:
+                    self._buffers.begin()
                 if self._exchange:
                     self._exchange.begin(stack)
                 yield
                 self._reshard()
-            stranded = self._stranded()
-            if self._exchange:
-                stranded = self._exchange.settle(stranded)
+            stranded = self._settle()
         except BaseException as error:
             self._step_failed = True
             self._fail(error)
             raise
         self._refusal = None
-        if stranded is not None:
-            raise UsageError(
-                f"Gradients of {self._units[stranded].name} were never sent: a rank's last backward ran "
-                "with gradient sync off. Call set_requires_gradient_sync(True) before it."
-            )
+        if stranded:
+            raise UsageError(stranded)
+        if self._buffers:
+            self._buffers.warn_of_changes()
 
     def check_ready(self) -> None:
         """Raise UsageError unless a step can begin. It communicates nothing."""
@@ -168,10 +196,20 @@ class Engine:
         for unit in self._units:
             unit.reshard()
 
-    def _stranded(self) -> int | None:
-        """A unit whose gradients are still on this rank."""
+    def _settle(self) -> str | None:
+        """End the step. If some gradients never left their rank, returns the message that says why."""
         unsent = (any(p.has_unreduced_gradient for p in unit.parameters) for unit in self._units)
-        return next((index for index, is_unsent in enumerate(unsent) if is_unsent), None)
+        index = next((index for index, is_unsent in enumerate(unsent) if is_unsent), None)
+        if self._exchange:
+            if (stranded := self._exchange.settle(index)) is None:
+                return None
+            index, synced = stranded
+            causes = [_CALLED_TWICE if synced else _SYNC_OFF]
+        elif index is None:
+            return None
+        else:  # Without ODC's hooks, it is not known whether sync was switched on again since the backward.
+            causes = [_CALLED_TWICE, _SYNC_OFF] if self._units[index].syncs_gradients else [_SYNC_OFF]
+        return f"Gradients of {self._units[index].name} were never sent: {' Or else '.join(causes)}"
 
     def _fail(self, error: BaseException) -> None:
         self._refusal = None

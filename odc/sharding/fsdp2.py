@@ -94,6 +94,20 @@ class Unit:
     def process_group(self) -> dist.ProcessGroup:
         return self._state.mesh_info.shard_process_group
 
+    @property
+    def is_sharded(self) -> bool:
+        """False for a unit that FSDP2 only replicates, which has no `process_group`."""
+        return hasattr(self._state.mesh_info, "shard_process_group")
+
+    @property
+    def divide_factor(self) -> float | None:
+        return self._state.gradient_divide_factor
+
+    @property
+    def syncs_gradients(self) -> bool:
+        """What `set_requires_gradient_sync` last set."""
+        return self._state.reduce_grads
+
     def reshard(self) -> None:
         """Drop the unsharded parameters, and any prefetch of them, so that the next use gathers."""
         if self._state._all_gather_result is not None:

@@ -61,6 +61,8 @@ class HookedUnit:
         self._unreduced = [False] * len(self._trainable)
         self.has_gradient = [False] * len(self._trainable)
         """Whether this rank has contributed to each trainable parameter, or it came with a `.grad`."""
+        self.last_backward_synced = False
+        """Whether gradient sync was on when this rank last computed a gradient of the unit in this step."""
         self._begun: torch.cuda.Event | None = None
         self._reduce_stream: torch.cuda.Stream | None = None
 
@@ -104,7 +106,7 @@ class HookedUnit:
     @contextmanager
     def working(self, begun: torch.cuda.Event | None) -> Iterator[None]:
         """Inside, the unit communicates through the store. On a GPU, `begun` follows `Store.begin`."""
-        self._begun = begun
+        self._begun, self.last_backward_synced = begun, False
         self._unreduced = [parameter.has_unreduced_gradient for parameter in self._trainable]
         with self._unit.communicating(_Hook(self._gather), _Hook(self._reduce)), ExitStack() as hooks:
             for position, parameter in enumerate(self._trainable):
@@ -118,6 +120,7 @@ class HookedUnit:
         def note(unsharded: torch.Tensor) -> None:
             if unsharded.grad is not None:
                 self._unreduced[position] = True
+                self.last_backward_synced = self._unit.syncs_gradients
 
         def drop(sharded: torch.Tensor) -> None:
             sharded.grad = None  # FSDP2's view of the reduce hook's unwritten output.

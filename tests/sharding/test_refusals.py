@@ -10,6 +10,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
+from torch.utils.checkpoint import checkpoint
 
 import odc
 from tests.sharding.test_gradients import DEVICES, everyone, work
@@ -113,6 +114,49 @@ def test_stranded_gradients_raise_on_every_rank_and_are_not_lost(ranks, size):
     ranks(size).run(stranding)
 
 
+class Twice(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.shared = nn.Linear(4, 4), nn.Linear(4, 4)
+
+    def forward(self, x):
+        x = self.first(x)
+        for _ in range(2):
+            x = checkpoint(self.shared, x, use_reentrant=True)
+        return x.sum()
+
+
+def calling_twice():
+    model = Twice()
+    for unit in (model.shared, model):
+        fully_shard(unit, mesh=init_device_mesh("cpu", (dist.get_world_size(),)))
+    with odc.attach(model) as engine, pytest.raises(odc.UsageError) as caught, engine.step():
+        model(torch.ones(2, 4)).backward() if dist.get_rank() == 0 else None
+    return str(caught.value)
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_a_unit_called_twice_under_reentrant_checkpointing_is_named(ranks, size):
+    for message in ranks(size).run(calling_twice):
+        assert all(word in message for word in ("shared", "called twice", "use_reentrant=False"))
+        assert size == 1 or "sync" not in message
+
+
+def with_sync_restored_too_late():
+    model, _ = twins()
+    with odc.attach(model) as engine, pytest.raises(odc.UsageError) as caught, engine.step():  # noqa: PT012
+        model.set_requires_gradient_sync(False)
+        model(microbatch(0, 0)).backward()
+        model.set_requires_gradient_sync(True)
+    return str(caught.value)
+
+
+def test_sync_is_blamed_if_it_was_off_during_the_backward(ranks):
+    for message in ranks(2).run(with_sync_restored_too_late):
+        assert "sync off" in message
+        assert "reentrant" not in message
+
+
 def misusing():
     model, _ = twins()
     engine = odc.attach(model)
@@ -149,9 +193,9 @@ def failing(device, how):
                 case "dies":
                     os._exit(1)
                 case "stalls":
-                    dist.barrier()
-    if how == "stalls" and dist.get_rank() != 1:
-        dist.barrier()
+                    dist.recv(torch.zeros(1), 0)
+    if how == "stalls" and dist.get_rank() == 0:
+        dist.send(torch.zeros(1), 1)
     engine.close()
     assert all(parameter.grad is None for parameter in model.parameters())
     return str(caught.value)
