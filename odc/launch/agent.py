@@ -24,6 +24,7 @@ from torch.distributed.elastic.rendezvous import (
 from odc.launch.attempts import EXIT_CODE_KEY
 from odc.launch.rendezvous import LOOPBACK, serve_store
 from odc.launch.signals import ECHO_S, STOP_SIGNALS
+from odc.launch.terminal import say
 
 
 def run_ranks(config: str, ranks: int, max_restarts: int) -> int:
@@ -151,4 +152,4 @@ def _exit_code(pid: int) -> int | None:
 
 
 def _say(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
+    say(message, sys.stderr)

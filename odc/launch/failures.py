@@ -20,6 +20,7 @@ import torch.distributed as dist
 from odc.comm import Group
 from odc.comm.hostmem import host_identity
 from odc.errors import CommError, OdcError, UsageError
+from odc.launch.terminal import say
 
 _POLL_S = 0.25
 _ROLL_CALL_S = 2.0  # For a rank that knows the cause to speak, and for the others to show that they live.
@@ -100,7 +101,7 @@ class Failures:
             message = f"No answer from {_named(silent)}: killed, frozen or cut off. {message}"
         elif elsewhere and not isinstance(error, CommError):
             message = f"Alive, but stuck or slower than comm.patience_s: {_named(elsewhere)}. {message}"
-        print(f"Error: {message}", file=sys.stderr, flush=True)
+        say(f"Error: {message}", sys.stderr)
 
     def _exit(self, code: int, silent: list[int]) -> NoReturn:
         # A stopped process ignores the SIGTERM that launchers send, and srun sends none.

@@ -41,6 +41,7 @@ class World:
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
         with hosts.together():
             device = _claim_device(device_type, identities[: hosts.rank].count(host))
+        _check_same_kind(hosts.exchange(device.type))
         if device.type == "cuda":
             properties = torch.cuda.get_device_properties(device)
             name, memory = str(properties.uuid), properties.total_memory
@@ -75,6 +76,14 @@ def _claim_device(choice: str, local_rank: int) -> torch.device:
     torch.cuda.set_device(device)
     torch.cuda.init()  # Or DeviceMesh would choose GPU LOCAL_RANK, which need not exist.
     return device
+
+
+def _check_same_kind(kinds: list[str]) -> None:
+    if len(set(kinds)) > 1:
+        raise UsageError(
+            f"Rank {kinds.index('cpu')} would train on the CPU and rank {kinds.index('cuda')} on a GPU. Give "
+            "all ranks the same train.device, and check that PyTorch sees a GPU on every host."
+        )
 
 
 def _share_cores(group: Group, host: str) -> None:

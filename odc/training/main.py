@@ -19,7 +19,9 @@ from odc.launch.attempts import Attempt, Job
 from odc.launch.failures import Failures
 from odc.launch.rendezvous import find_launcher, join
 from odc.launch.signals import STOP_SIGNALS, Stopped
+from odc.launch.terminal import drop_unwritable_output, say
 from odc.launch.world import resolve_device
+from odc.training.agreement import check_settings
 from odc.training.config.text import read_arguments, to_yaml
 from odc.training.config.tree import Config
 from odc.training.inputs import check_longest, load_inputs
@@ -57,7 +59,9 @@ def _start_ranks(config: Config, ranks: int) -> int:
     from odc.launch.agent import run_ranks
 
     os.environ[_PARENT] = str(os.getpid())
-    return run_ranks(to_yaml(config.to_dict()), ranks, config.launch.max_restarts)
+    code = run_ranks(to_yaml(config.to_dict()), ranks, config.launch.max_restarts)
+    drop_unwritable_output()
+    return code
 
 
 def _be_a_rank(launcher: str, arguments: Sequence[str], dry_run: bool) -> int:
@@ -82,7 +86,9 @@ def _be_a_rank(launcher: str, arguments: Sequence[str], dry_run: bool) -> int:
                 )
             if dry_run:
                 _check(config, group.size, show=group.rank == 0)
-        if not dry_run:
+        if dry_run:
+            check_settings(config, group)
+        else:
             watched = dataclasses.replace(group, timeout_s=config.comm.timeout_s)
             with closing(Watchdog(watched, lambda reason: failures.fail(CommError(reason)))) as watchdog:
                 run_job(config, attempt.job, watchdog)
@@ -90,7 +96,7 @@ def _be_a_rank(launcher: str, arguments: Sequence[str], dry_run: bool) -> int:
         # To torchrun, success is the only way to say that no restart is wanted.
         code = 0 if attempt.would_restart and not is_own else 128 + stop.signal
         if group.rank == 0:
-            print(stop, flush=True)
+            say(str(stop))
             attempt.announce(code)
     except BaseException as error:
         failures.fail(error)
@@ -100,6 +106,7 @@ def _be_a_rank(launcher: str, arguments: Sequence[str], dry_run: bool) -> int:
     # A launcher kills all ranks when one exits with a signal's code, and rank 0 may serve the store.
     dist.monitored_barrier(timeout=_LAST_WAIT)
     dist.destroy_process_group()
+    drop_unwritable_output()
     return code
 
 

@@ -15,6 +15,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim.lr_scheduler import LambdaLR
 
 from odc.errors import UsageError
+from odc.models.weights.shards import shards_of
 from odc.registry import Registry
 
 NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
@@ -68,6 +69,10 @@ class Optimizer(ABC):
         """The step in which one that cannot work here says so."""
         optimizer.step()
 
+    def _state_tensors(self) -> int:
+        """How many tensors of a parameter's size it is known to keep, for estimating a checkpoint's size."""
+        return 0
+
 
 class _Optimizers(Registry[Optimizer]):
     """Besides a registered name, `type` may be the import path of an optimizer class."""
@@ -103,6 +108,9 @@ class AdamW(Optimizer):
     def build(self, groups: Groups, lr: float) -> torch.optim.Optimizer:
         return torch.optim.AdamW(groups, lr, self.betas, self.eps, fused=True)
 
+    def _state_tensors(self) -> int:
+        return 2
+
 
 @OPTIMIZERS.register("sgd")
 @dataclass(frozen=True)
@@ -113,6 +121,9 @@ class Sgd(Optimizer):
 
     def build(self, groups: Groups, lr: float) -> torch.optim.Optimizer:
         return torch.optim.SGD(groups, lr, self.momentum)
+
+    def _state_tensors(self) -> int:
+        return int(self.momentum > 0)
 
 
 @dataclass(frozen=True)
@@ -150,6 +161,16 @@ class Imported(Optimizer):
 def local_gradients(model: nn.Module) -> list[torch.Tensor]:
     """This rank's shards. No two ranks hold the same element, so their squared norms add up."""
     return [p.grad.to_local() for p in model.parameters() if isinstance(p.grad, DTensor)]
+
+
+@torch.no_grad()
+def first_non_finite(model: nn.Module, dtype: torch.dtype) -> str | None:
+    """The name of a trained parameter whose values on this rank are not all finite once cast to `dtype`."""
+    trained = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
+    shards = {name: s.local for name, s in shards_of(model).items() if name in trained and s.local.numel()}
+    extremes = [torch.stack(shard.aminmax()).to(dtype) for shard in shards.values()]
+    finite = torch.stack(extremes).isfinite().all(dim=1).tolist() if extremes else []
+    return next((name for name, is_finite in zip(shards, finite, strict=True) if not is_finite), None)
 
 
 def squared_norm(gradients: list[torch.Tensor]) -> float:

@@ -1,6 +1,5 @@
 """A whole run, on ranks that have met: load, resume, train, record, save, export."""
 
-import shutil
 from contextlib import ExitStack, closing
 from pathlib import Path
 
@@ -9,17 +8,22 @@ import torch.distributed as dist
 
 from odc.comm import Group
 from odc.comm.watchdog import Watchdog
+from odc.errors import OdcError
 from odc.launch.attempts import Job
 from odc.launch.signals import Stopped, deferred_signals
+from odc.launch.terminal import say, warn
 from odc.launch.world import World
+from odc.training.agreement import check_inputs, check_settings
 from odc.training.checkpoints import Contents, Saver
-from odc.training.checkpoints.exporting import finish_export
+from odc.training.checkpoints.disk_space import DiskSpace
+from odc.training.checkpoints.exporting import add_tokenizer
 from odc.training.checkpoints.folder import path_of
 from odc.training.checkpoints.resuming import Start, resume
+from odc.training.checkpoints.saver import SaveFailed, check_shared
 from odc.training.config.tree import Config
 from odc.training.inputs import Inputs, load_inputs
 from odc.training.records.output import Output, check_output
-from odc.training.records.progress import Display, introduction, warn
+from odc.training.records.progress import Display, introduction
 from odc.training.records.recorder import Recorder
 from odc.training.trainer import Trainer
 
@@ -35,37 +39,44 @@ def train(config: Config) -> Path:
 def run_job(config: Config, job: Job, watchdog: Watchdog | None = None) -> Path:
     world = World.form(config.train.device, config.comm.patience_s)
     group, leads = world.group, world.group.rank == 0
+    check_settings(config, group)
     with group.together():
         if leads:
             check_output(config.output, config.checkpoint.resume, job)
         inputs = load_inputs(config)
+    check_inputs(inputs, group)
     with ExitStack() as stack:
+        output = space = None
         with Trainer(config, inputs, world, watchdog) as trainer:
             contents = Contents(config, inputs, trainer, group)
             # Claimed last, so that a run which is refused leaves no used folder behind.
             with group.together():
-                output = (
-                    stack.enter_context(closing(Output(config.output, config.checkpoint.resume, job)))
-                    if leads
-                    else None
-                )
-            folder, final = group.exchange(output and [str(output.folder), output.final])[0]
-            start = resume(Path(folder), final, config, inputs.steps, contents, group)
+                if leads:
+                    output = stack.enter_context(
+                        closing(Output(config.output, config.checkpoint.resume, job))
+                    )
+            folder = Path(group.exchange(output and str(output.folder))[0])
+            start = resume(folder, output.final if output else None, config, inputs.steps, contents, group)
             if start is None:
-                return Path(folder)
+                return folder
+            if start.saves:
+                check_shared(folder, group)
             signals = stack.enter_context(deferred_signals())
             with group.together():
                 if output:
+                    space = DiskSpace(folder, config, trainer, inputs.tokenizer, group.size, start.saves)
+                    stack.callback(space.release)
                     output.begin(config.to_dict())
-                    lines = introduction(config, inputs, world, trainer, start.folder, start.notes)
-                    print(*lines, sep="\n", flush=True)
-            stopped = _take_steps(config, inputs, trainer, contents, group, start, signals)
-        if stopped:
-            raise stopped  # Only now, or the engine would take it for a failure.
-        if leads and trainer.skips:
-            warn("The run ended on a non-finite gradient, so its weights may have diverged. Check final/.")
-        _export(trainer, inputs, group, contents, start.folder, output)
-    return start.folder
+                    say("\n".join(introduction(config, inputs, world, trainer, folder, start.notes)))
+            ending = _take_steps(config, inputs, trainer, contents, group, start, signals, space)
+        if isinstance(ending, Stopped):
+            raise ending  # Only now, or the engine would take it for a failure.
+        if space:
+            space.release()
+        _export(trainer, inputs, group, contents, folder, output)
+    if ending:
+        raise ending
+    return folder
 
 
 def _take_steps(
@@ -76,34 +87,42 @@ def _take_steps(
     group: Group,
     start: Start,
     signals: list[int],
-) -> Stopped | None:
-    every, last, leads = config.checkpoint.every, inputs.steps, group.rank == 0
+    space: DiskSpace | None,
+) -> OdcError | None:
+    """Returns a stop, or the failure of a save that must not keep the finished model from being exported."""
+    every, last, step = config.checkpoint.every, inputs.steps, start.done
     root = start.folder / "checkpoints"
-    # With a checkpoint of the last step, the run can be extended.
-    saves_last = bool(every or config.checkpoint.resume or start.done)
-    with ExitStack() as stack:
-        saver = stack.enter_context(Saver(root, config.checkpoint, inputs.tokenizer, group))
-        if leads:
-            recorder = stack.enter_context(closing(Recorder(start.folder, last, start.done)))
-            display = stack.enter_context(closing(Display(last, start.done)))
-        for result in trainer.steps(start.done + 1):
-            step = result.step
-            stop, save_failed = _largest(group, signals[0] if signals else 0, saver.has_failed)
-            if leads:
-                recorder.record(result)
-                display.show(result)
-            if save_failed:
-                saver.wait()
-            if stop or (every and step % every == 0) or (step == last and saves_last):
-                if leads:
-                    recorder.flush()
-                saver.save(contents.capture(step))
-            if stop and step < last:
-                return Stopped(
-                    f"Stopped after step {step}, and saved {path_of(root, step)}. To continue, add "
-                    f"checkpoint.resume=true output={start.folder}",
-                    stop,
-                )
+    try:
+        with ExitStack() as stack:
+            saver = stack.enter_context(Saver(root, config.checkpoint, inputs.tokenizer, group))
+            if space:
+                recorder = stack.enter_context(closing(Recorder(start.folder, last, step, space.spare_bytes)))
+                display = stack.enter_context(closing(Display(last, step)))
+            for result in trainer.steps(start.done + 1):
+                step = result.step
+                stop, save_failed = _largest(group, signals[0] if signals else 0, saver.has_failed)
+                if space:
+                    recorder.record(result)
+                    display.show(result)
+                if save_failed:
+                    saver.wait()
+                if stop or (every and step % every == 0) or (step == last and start.saves):
+                    trainer.check_weights(step)
+                    if space:
+                        recorder.flush()
+                    saver.save(contents.capture(step))
+                elif step == start.done + 1 and start.saves:
+                    contents.capture(step)  # It refuses, now and not at the end, what no checkpoint can hold.
+                if stop and step < last:
+                    return Stopped(
+                        f"Stopped after step {step}, and saved {path_of(root, step)}. To continue, add "
+                        f"checkpoint.resume=true output={start.folder}",
+                        stop,
+                    )
+    except SaveFailed as error:
+        if step < last:
+            raise
+        return error
     return None
 
 
@@ -117,12 +136,13 @@ def _largest(group: Group, *values: int) -> list[int]:
 def _export(
     trainer: Trainer, inputs: Inputs, group: Group, contents: Contents, folder: Path, output: Output | None
 ) -> None:
-    partial, final = folder / "final.partial", folder / "final"
-    if output:
-        shutil.rmtree(partial, ignore_errors=True)
+    trainer.check_weights(inputs.steps)
+    partial = folder / "final.partial"
+    if output and trainer.skips:
+        warn("The run ended on a non-finite gradient, so its weights may have diverged. Check final/.")
     trainer.model.export(partial, trainer.settings.dtype)
     with group.together():
         if output:
-            finish_export(partial, final, inputs.tokenizer)
-            output.finish(inputs.steps, contents.identity)
-            print(f"Saved {final}. Curves: tensorboard --logdir {folder / 'tensorboard'}", flush=True)
+            add_tokenizer(partial, inputs.tokenizer)
+            output.finish(partial, inputs.steps, contents.identity, is_doubtful=trainer.skips > 0)
+            say(f"Saved {folder / 'final'}. Curves: tensorboard --logdir {folder / 'tensorboard'}")

@@ -28,7 +28,7 @@ from odc.training.config.tree import Config
 from odc.training.determinism import Seeds, deterministic_kernels
 from odc.training.inputs import Inputs, check_longest
 from odc.training.memory_budget import DeviceSettings
-from odc.training.optim import clip, local_gradients
+from odc.training.optim import clip, first_non_finite, local_gradients
 from odc.training.passes import Passes, Totals
 from odc.training.services import TrainerServices
 from odc.training.sharded_model import shard_model
@@ -152,13 +152,17 @@ class Trainer:
             started = time.perf_counter()
             with self.settings.explain_out_of_memory():
                 batch, step = upcoming() if upcoming else self._planned(self._batch(number))
-                is_ready = number < last and self._feed.is_ready(number + 1)
+                is_ready = number < last and self._can_make_early(number + 1)
                 upcoming = cache(partial(self._planned, self._batch(number + 1))) if is_ready else None
                 result = self._step(number, batch, step, started, upcoming)
                 rates.step()
                 if number == last or (every and number % every == 0):
                     result.metrics.update(self.evaluate())
             yield result
+
+    def _can_make_early(self, number: int) -> bool:
+        """Never for a feed with state, which would be a batch ahead of any checkpoint taken meanwhile."""
+        return not isinstance(self._feed, Stateful) and self._feed.is_ready(number)
 
     def _batch(self, number: int) -> Batch:
         self._seeds.begin(number, "batch")
@@ -215,6 +219,15 @@ class Trainer:
             self._config.optimizer.first_step(self.optimizer)
         self._has_updated = True
         return True
+
+    def check_weights(self, step: int) -> None:
+        """Raise unless the weights are fit to be saved. A finite gradient can give an infinite update."""
+        names = self._world.group.exchange(first_non_finite(self.model, self.settings.dtype))
+        if name := next(filter(None, names), None):
+            raise OdcError(
+                f"After step {step}, the weights of {name} are non-finite, so they are not saved. Earlier "
+                "checkpoints and models are untouched. Try a lower optim.lr."
+            )
 
     def evaluate(self) -> dict[str, float]:
         """The objective's terms over the held-out rows, each row counted once."""

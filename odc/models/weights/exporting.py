@@ -25,6 +25,7 @@ FILE_BYTES = 2**29
 """The most that a file holds, and so the writer's memory, unless one group is larger."""
 
 ADAPTER_CONFIG, ADAPTER_FILE = "adapter_config.json", "adapter_model.safetensors"
+_MESSAGE_BYTES = 4096
 
 
 def export_model(
@@ -61,19 +62,29 @@ def _export(
         {name: shard.gather(shard.local.dtype) for name, shard in group.items()} for group in groups
     )
     ranks = next((shard.group for group in groups for shard in group.values() if shard.group), None)
-    failure: list[str | None] = [None]
+    failure = ""
     if ranks is None or ranks.rank() == 0:
         try:
             _write(folder, files, map(convert, gathered), documents, stale)
         except (OSError, SafetensorError) as error:
-            failure = [f"Cannot write the model to {folder}: {error}"]
+            failure = f"Cannot write the model to {folder}: {error}"
     # The other ranks only send. A writer that failed must still receive, or they would hang.
     for _ in gathered:
         pass
     if ranks is not None and ranks.size() > 1:
-        dist.broadcast_object_list(failure, group=ranks, group_src=0)
-    if failure[0]:
-        raise OdcError(failure[0])
+        device = next(shard.local.device for group in groups for shard in group.values() if shard.group)
+        failure = _broadcast_text(failure, ranks, device)
+    if failure:
+        raise OdcError(failure)
+
+
+def _broadcast_text(text: str, ranks: dist.ProcessGroup, device: torch.device) -> str:
+    """The first rank's `text`. It travels as bytes, since `broadcast_object_list` would unpickle it."""
+    data = text.encode(errors="backslashreplace")[:_MESSAGE_BYTES].ljust(_MESSAGE_BYTES)
+    wire = "cpu" if "gloo" in dist.get_backend_config(ranks) else device
+    message = torch.tensor(list(data), dtype=torch.uint8, device=wire)
+    dist.broadcast(message, group=ranks, group_src=0)
+    return bytes(message.tolist()).decode(errors="replace").rstrip()
 
 
 def _plan_files(groups: list[Group], dtype: torch.dtype) -> dict[str, list[Group]]:

@@ -16,6 +16,7 @@ from odc.registry import validate
 from odc.training.checkpoints.folder import TOKENIZER
 from odc.training.checkpoints.identity import fingerprint
 from odc.training.checkpoints.reading import Checkpoint
+from odc.training.optim import first_non_finite
 from odc.training.records.files import replace_folder
 
 
@@ -34,28 +35,32 @@ def export_checkpoint(
     saved = checkpoint.state["model"]
     model = _build(saved, merge, base, trust_remote_code)
     _fill(model, checkpoint, base)
+    dtype = dtype or _dtype(saved["dtype"])
+    if name := first_non_finite(model, dtype):
+        raise UsageError(
+            f"{name} in {checkpoint.folder} is not finite in {dtype}. Export an earlier checkpoint."
+        )
     words = checkpoint.folder / TOKENIZER
     tokenizer = load_tokenizer(str(words), "The checkpoint's tokenizer") if words.is_dir() else None
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=f".{target.name}-", dir=target.parent) as staging:
             partial = Path(staging, "model")
-            model.export(partial, dtype or _dtype(saved["dtype"]))
-            finish_export(partial, target, tokenizer)
+            model.export(partial, dtype)
+            add_tokenizer(partial, tokenizer)
+            replace_folder(partial, target)
     except OSError as error:
         raise OdcError(f"Cannot write the model to {target}: {error.strerror}.") from None
 
 
-def finish_export(partial: Path, target: Path, tokenizer: Tokenizer | None) -> None:
-    """Add the tokenizer, then name the folder, so that a `target` which exists can be trusted."""
+def add_tokenizer(folder: Path, tokenizer: Tokenizer | None) -> None:
     try:
         if tokenizer is not None:
-            tokenizer.save(partial)
-        replace_folder(partial, target)
+            tokenizer.save(folder)
     except OdcError:
         raise
     except Exception as error:  # For a full disk, `tokenizers` raises a plain Exception.
-        raise OdcError(f"Cannot write the model to {target}: {error}") from error
+        raise OdcError(f"Cannot write the model to {folder}: {error}") from error
 
 
 def _build(saved: dict[str, Any], merge: bool | None, base: str | None, is_trusted: bool) -> LanguageModel:

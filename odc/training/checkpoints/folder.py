@@ -93,14 +93,21 @@ def read_manifest(folder: Path) -> Files:
 
 def verify(folder: Path, files: Files, part: int = 0, parts: int = 1) -> None:
     """Check one of `parts` shares of the files against the manifest."""
-    for name in sorted(files)[part::parts]:
+    if problem := first_mismatch(folder, {name: files[name] for name in sorted(files)[part::parts]}):
+        raise Damaged(folder, problem)
+
+
+def first_mismatch(folder: Path, files: Files) -> str | None:
+    """How one of the files differs from its description, if any does."""
+    for name, expected in files.items():
         try:
-            if (size := (folder / name).stat().st_size) != files[name]["bytes"]:
-                raise Damaged(folder, f"{name} has {size} bytes, not {files[name]['bytes']}")
-            if _sha256(folder / name) != files[name]["sha256"]:
-                raise Damaged(folder, f"{name} does not match its checksum")
+            if (size := (folder / name).stat().st_size) != expected["bytes"]:
+                return f"{name} has {size} bytes, not {expected['bytes']}"
+            if _sha256(folder / name) != expected["sha256"]:
+                return f"{name} does not match its checksum"
         except OSError as error:
-            raise Damaged(folder, f"{name} cannot be read ({error.strerror})") from None
+            return f"{name} cannot be read ({error.strerror})"
+    return None
 
 
 def _sha256(path: Path) -> str:

@@ -60,12 +60,17 @@ def identity_of(
             if key not in config.objective.incidental
         },
         **{f"model.lora.{key}": value for key, value in lora.items() if key != "merge"},
-        "model": {key: value for key, value in inputs.source.config.items() if key not in _INCIDENTAL},
+        "model": model_config_of(inputs),
         "parameters": parameters,
         "weights": weights,
         "data": inputs.train.fingerprint,
     }
     return as_json(identity)
+
+
+def model_config_of(inputs: Inputs) -> dict[str, Any]:
+    """The model's config.json, without the keys that only say where and when it was written."""
+    return {key: value for key, value in inputs.source.config.items() if key not in _INCIDENTAL}
 
 
 def check_identity(saved: dict[str, Any], now: dict[str, Any], what: object) -> None:

@@ -2,8 +2,10 @@
 
 import dataclasses
 import json
+import os
 import re
 import threading
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -16,13 +18,36 @@ import torch.distributed as dist
 from odc.comm import Group
 from odc.comm.hostmem import host_identity
 from odc.data import Tokenizer
-from odc.errors import CommError, OdcError
+from odc.errors import CommError, OdcError, UsageError
 from odc.training.checkpoints import folder as folders
 from odc.training.checkpoints.contents import Snapshot
-from odc.training.checkpoints.writing import write_tensors
+from odc.training.checkpoints.writing import write_index, write_tensors
 from odc.training.config.sections import CheckpointOptions
 
 _GRACE_S = 3.0  # How long a failing run lets a save finish.
+
+
+class SaveFailed(OdcError):
+    """A checkpoint could not be written. Every rank raises it, and can still communicate."""
+
+
+def check_shared(folder: Path, group: Group) -> None:
+    """Every rank writes its part of a checkpoint, so all must see rank 0's `folder`. Collective."""
+    probe = folder / f".probe-{group.exchange(uuid.uuid4().hex)[0]}"
+    with group.together():
+        try:
+            if group.rank == 0:
+                probe.touch()
+        except OSError as error:
+            raise UsageError(f"output={folder} cannot be written: {error.strerror}.") from None
+    usable = group.exchange(os.path.exists(probe) and os.access(folder, os.W_OK))
+    if group.rank == 0:
+        probe.unlink()
+    if not all(usable):
+        raise UsageError(
+            f"Rank {usable.index(False)} cannot write to rank 0's output={folder}, so no checkpoint could be "
+            "saved. Name a folder that all hosts share."
+        )
 
 
 class Saver:
@@ -95,15 +120,17 @@ class Saver:
                 folders.remove_partial(self._root)
             whole = folders.newest_first(self._root)
             advice = f"{whole[0]} is whole: make room and resume." if whole else "There is no earlier one."
-            self._error = OdcError(f"Cannot write the checkpoint {folder} ({error}). {advice}")
+            self._error = SaveFailed(f"Cannot write the checkpoint {folder} ({error}). {advice}")
         except Exception as error:
             self._error = error
 
     def _write(self, folder: Path, snapshot: Snapshot, frugal: bool) -> None:
         writers, partial = self._writers, folders.partial_of(folder)
-        mine = write_tensors(partial, snapshot.shards, writers.process_group, frugal)
+        with writers.together(), _reported(writers.rank):
+            mine = write_tensors(partial, snapshot.shards, writers.rank, frugal)
         with writers.together(), _reported(writers.rank):
             if writers.rank == 0:
+                write_index(partial, writers.size)
                 mine += [partial / folders.INDEX, *self._write_documents(partial, snapshot)]
             described = folders.describe(partial, mine)
         files = {name: entry for part in writers.exchange(described) for name, entry in part.items()}

@@ -42,6 +42,12 @@ def replace_folder(new: Path, target: Path) -> None:
         shutil.rmtree(old, ignore_errors=True)
 
 
+def restore_folder(target: Path) -> None:
+    """Undo a `replace_folder` that crashed between its two renames."""
+    if (aside := target.with_name(f"{target.name}.old")).is_dir() and not target.exists():
+        aside.rename(target)
+
+
 def _exchange(one: Path, other: Path) -> bool:
     """Swap two names in one step, if the file system can."""
     rename = getattr(ctypes.CDLL(None), "renameat2", None)

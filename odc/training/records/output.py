@@ -8,11 +8,12 @@ from typing import Any
 
 import filelock
 
-from odc.errors import UsageError
+from odc.errors import OdcError, UsageError
 from odc.launch.attempts import Job
+from odc.launch.terminal import warn
+from odc.training.checkpoints.final import inspect_final, keep_aside, record_of
 from odc.training.config.text import to_yaml
-from odc.training.records.files import replace_text
-from odc.training.records.progress import warn
+from odc.training.records.files import replace_folder, replace_text, restore_folder
 
 _RECORD, _LOCK = "run.json", ".lock"
 _CONTENTS = ("config.yaml", "metrics.jsonl", "trace.json", "tensorboard", "checkpoints", "final", _RECORD)
@@ -61,20 +62,29 @@ class Output:
         self._lock = _lock(self.folder, job)
         _check_unused(self.folder, resume, job)
         self._record = _read_record(self.folder)
-
-    @property
-    def final(self) -> dict[str, Any] | None:
-        """The `step` and `identity` of the model in final/. Empty if it is not known to be a run's."""
-        return self._record.get("final", {}) if (self.folder / "final").exists() else None
+        restore_folder(self.folder / "final")
+        self.final = inspect_final(self.folder / "final", self._record.get("final"))
+        """What final/ held when the run began, if it existed."""
 
     def begin(self, config: dict[str, Any]) -> None:
         self._write(_RECORD, json.dumps(self._record | {"job": self._job.name}))
         self._write("config.yaml", to_yaml(config | {"output": str(self.folder)}))
 
-    def finish(self, step: int, identity: dict[str, Any]) -> None:
-        self._write(
-            _RECORD, json.dumps({"job": self._job.name, "final": {"step": step, "identity": identity}})
-        )
+    def finish(self, model: Path, step: int, identity: dict[str, Any], is_doubtful: bool) -> None:
+        """Make the folder `model` the run's final/.
+
+        An earlier final/ is deleted only if it is known to be an earlier state of this run, and the new model
+        is not doubtful. Any other is kept under a new name.
+        """
+        final = self.folder / "final"
+        try:
+            record = record_of(model, step, identity)
+            if self.final and final.exists() and (is_doubtful or not self.final.is_as_recorded):
+                warn(f"The earlier {final} is kept as {keep_aside(final)}.")
+            replace_folder(model, final)
+        except OSError as error:
+            raise OdcError(f"Cannot move the model from {model} to {final}: {error.strerror}.") from None
+        self._write(_RECORD, json.dumps({"job": self._job.name, "final": record}))
 
     def close(self) -> None:
         self._lock.release()

@@ -1,6 +1,6 @@
 """What a run shows while it trains: a bar on a terminal, plain lines in a log."""
 
-import sys
+import contextlib
 import time
 from pathlib import Path
 
@@ -8,16 +8,13 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from odc.balance import POLICIES
+from odc.launch.terminal import printable, say
 from odc.launch.world import World
 from odc.training.config.tree import Config
 from odc.training.inputs import Inputs
 from odc.training.trainer import StepResult, Trainer
 
 _LINE_INTERVAL_S = 10.0
-
-
-def warn(message: str) -> None:
-    print(f"Warning: {message}", file=sys.stderr, flush=True)
 
 
 def introduction(
@@ -57,11 +54,11 @@ def introduction(
 class Display:
     def __init__(self, steps: int, done: int) -> None:
         self._steps = steps
-        self._console = Console(markup=False, highlight=False, soft_wrap=True)
+        self._console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
         columns = (
             BarColumn(20),
             MofNCompleteColumn(),
-            TextColumn("{task.description}"),
+            TextColumn("{task.description}", markup=False),
             TimeRemainingColumn(),
         )
         self._bar = Progress(
@@ -72,7 +69,11 @@ class Display:
         self._bar.start()
 
     def say(self, message: str) -> None:
-        self._console.print(message)
+        if self._bar.disable:
+            say(message)
+        else:
+            with contextlib.suppress(OSError):
+                self._console.print(printable(message))
 
     def show(self, result: StepResult) -> None:
         metrics, now = result.metrics, time.monotonic()
@@ -89,4 +90,5 @@ class Display:
 
     def close(self) -> None:
         if not self._bar.disable:
-            self._bar.stop()
+            with contextlib.suppress(OSError):
+                self._bar.stop()

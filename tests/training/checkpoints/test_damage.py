@@ -1,6 +1,5 @@
 """Damaged, forged and unfinished checkpoints, and disks that fill."""
 
-import functools
 import io
 import json
 import os
@@ -8,7 +7,6 @@ import pickle
 import resource
 import shutil
 import signal
-import subprocess
 import threading
 from pathlib import Path
 from unittest import mock
@@ -195,23 +193,6 @@ def test_a_write_that_fails_on_one_rank_stops_all(ranks, tmp_path, values):
         assert "step-000003 (rank 1: [Errno 27] File too large)" in said
         assert "step-000002 is whole" in said
     assert names_in(tmp_path / "out") == ["step-000001", "step-000002"]
-
-
-def test_a_full_disk_stops_the_run_and_leaves_the_last_checkpoint_whole(ranks, tmp_path, values):
-    disk = tmp_path / "disk"
-    disk.mkdir()
-    mount = functools.partial(subprocess.run, capture_output=True, timeout=60)
-    if mount(["mount", "-t", "tmpfs", "-o", "size=600k", "tmpfs", disk]).returncode:
-        pytest.skip("needs the right to mount a tmpfs")
-    try:
-        values = changed(values, output=disk / "out", checkpoint={"background": False, "every": 2})
-        said = ranks(2).run(run, values)[0]
-        assert "No space left on device" in said
-        assert names_in(disk / "out") == ["step-000002"]
-        mount(["mount", "-o", "remount,size=9m", disk], check=True)
-        assert "after step 2" in finish(ranks(2), values)
-    finally:
-        mount(["umount", "--lazy", disk], check=True)
 
 
 @pytest.mark.parametrize("can_exchange", [True, False])

@@ -11,7 +11,6 @@ import torch
 import torch.distributed as dist
 from tensorboard.backend.event_processing.event_file_loader import EventFileLoader
 
-from odc.training import Config
 from odc.training.checkpoints import open_newest
 from odc.training.records.output import Job, Output
 from tests.training.checkpoints.helpers import (
@@ -187,7 +186,7 @@ def test_a_final_folder_of_unknown_origin_is_not_replaced(ranks, tmp_path, value
 
 
 def test_two_live_runs_cannot_share_a_folder(ranks, values):
-    live = Output(Config.from_dict(values), Job())
+    live = Output(values["output"], True, Job())
     assert "in use by a live run" in ranks(1).run(run, values)[0]
     live.close()
     finish(ranks(1), changed(values, train={"steps": 1}))

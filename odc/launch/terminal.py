@@ -1,0 +1,38 @@
+"""Printing for a run: users' text stays text, and a log that cannot be written never ends the run."""
+
+import contextlib
+import os
+import re
+import sys
+from typing import TextIO
+
+# Control characters but for the tab and the newline, marks that reorder text, and bytes that did not decode.
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Spell out the characters that a terminal would act on, as Python does in a string literal."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def say(message: str, stream: TextIO | None = None) -> None:
+    """Print to `stream`, or to standard output. A full disk or a closed pipe loses only the message."""
+    stream = stream or sys.stdout
+    encoding = getattr(stream, "encoding", None) or "utf-8"
+    with contextlib.suppress(OSError):
+        print(
+            printable(message).encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True
+        )
+
+
+def warn(message: str) -> None:
+    say(f"Warning: {message}", sys.stderr)
+
+
+def drop_unwritable_output() -> None:
+    """Call it last. Python would exit with code 120 if it could not flush a stream."""
+    for stream in (sys.stdout, sys.stderr):
+        try:
+            stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
