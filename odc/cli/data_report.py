@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import re
 import sys
 from typing import Any
 
@@ -12,6 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from odc.data import IGNORE, Dataset, Pair, Prompt, Sample, Tokenizer
+from odc.data.report import printable
 
 _OPEN, _CLOSE = "[[", "]]"
 _RUN_TOKENS = 80
@@ -27,14 +27,21 @@ def show(dataset: Dataset[Any], tokenizer: Tokenizer | None, *, as_json: bool, s
     console = Console(markup=False, highlight=False, emoji=False)
     console.print(_lengths(dataset))
     report = dataset.report
-    console.print(f"Rows: {report.rows:,} read, {report.kept:,} kept")
+    unit = f"Rows: {report.conversations:,} read. Their turns" if report.conversations else "Rows"
+    console.print(f"{unit}: {report.rows:,} read, {report.kept:,} kept")
     for what, count in report.findings().items():
         console.print(f"  {count:,} {what}", style="yellow")
+        if what in report.examples:
+            console.print(_printable(f"    {report.examples[what]}"), soft_wrap=True)
     if report.longest > report.max_length:
         console.print(f"Longest sample as written: {report.longest:,} tokens")
-    console.print(_printable(f"Columns: {', '.join(report.columns)}"))
-    if report.unused_columns:
-        console.print(_printable(f"Columns not used: {', '.join(report.unused_columns)}"))
+    for what, names in (
+        ("Columns", report.columns),
+        ("Columns not used", report.unused_columns),
+        ("Keys in messages not used", report.unused_keys),
+    ):
+        if names:
+            console.print(_printable(f"{what}: {', '.join(names)}"), soft_wrap=True)
     if samples > 0 and dataset.kind != "prompts":
         console.print(f"\nTrained tokens stand between {_OPEN} and {_CLOSE}.")
     for index in range(min(samples, len(dataset))):
@@ -84,10 +91,11 @@ def _marked(sample: Sample, tokenizer: Tokenizer | None) -> Text:
             head = _spell(sample.input_ids, start, start + _RUN_TOKENS // 2, tokenizer)
             tail = _spell(sample.input_ids, end - _RUN_TOKENS // 2, end, tokenizer)
             run = f"{head} ...({end - start - _RUN_TOKENS:,} tokens)... {tail}"
+        run = _printable(run, keep="\n\t")
         if trained[start]:
-            text.append(f"{_OPEN}{_printable(run)}{_CLOSE}", style="bold green")
+            text.append(f"{_OPEN}{run}{_CLOSE}", style="bold green")
         else:
-            text.append(_printable(run))
+            text.append(run)
     if len(edges) > _RUNS + 1:
         text.append(f" ...({len(trained) - edges[_RUNS]:,} more tokens)")
     return text
@@ -102,8 +110,7 @@ def _spell(ids: np.ndarray, start: int, end: int, tokenizer: Tokenizer | None) -
     return joined[len(before) :] if joined.startswith(before) else tokenizer.decode(ids[start:end])
 
 
-def _printable(text: str) -> str:
+def _printable(text: str, keep: str = "") -> str:
     """Escapes control codes, which a terminal would obey, and characters that it cannot show."""
     encoding = sys.stdout.encoding or "utf-8"
-    text = text.encode(encoding, "backslashreplace").decode(encoding)
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)
+    return printable(text, keep).encode(encoding, "backslashreplace").decode(encoding)

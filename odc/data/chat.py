@@ -3,171 +3,131 @@
 Note [Finding the answers]
 Few templates mark what the assistant wrote, and many render a turn differently once another follows it, so
 comparing the renders of ever longer prefixes goes wrong. Searching for headers is fooled by text that quotes
-one. Instead the conversation is rendered a second time with a mark near the end of each message, which gives
-each message's position in the real render. An answer then starts after what the template writes between the
-previous message's mark and a generation prompt, and ends with what it writes after the answer's own mark, up
-to the end-of-turn token.
+one. Instead the conversation is rendered a second time with a mark near the end of each message's text and
+after the name of each call, which gives their positions in the real render. An answer then starts after what
+the template writes between the previous message's mark and a generation prompt, and ends with what it writes
+after the answer's own last mark, up to the end-of-turn token. Tool results that stand between the marks of
+one answer are cut out of it.
 """
 
-import copy
-import json
+import dataclasses
+import itertools
 import os
 import re
-from datetime import datetime
+from collections.abc import Mapping
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from odc.data.layouts import Chat
 from odc.data.messages import Message
+from odc.data.rendering import MARK, PROBE, Renderer, Spelled, mark
 from odc.data.rows import RowError
 from odc.data.tokenizer import Tokenizer
-from odc.errors import UsageError
 
 Span = tuple[int, int]
 
-# Unicode keeps these two code points for a program's internal use.
-_MARK = re.compile("\ufdd0([0-9.]+)\ufdd1")
-_PROBE = "\ufdd0\ufdd1"
+
+class Located(NamedTuple):
+    """A rendered conversation."""
+
+    chat: Chat
+    text: str
+    marked: list[Spelled]
+    positions: dict[str, int]
+    """Where in `text` each mark falls. A message's key is its index, and its first call's is "index.0"."""
 
 
-def _mark(key: str) -> str:
-    return f"\ufdd0{key}\ufdd1"
+class Turn(NamedTuple):
+    spans: list[Span]
+    """The characters that the model writes, with the token that ends the turn."""
+    has_stop: bool
+    appended: str = ""
+    """The stop token of a last turn that the template leaves open. `spans` reach into it."""
 
 
-class ChatTemplate:
-    """A tokenizer's chat template. What it leaves out of a row is added to the `notes` of each call."""
+class ChatTemplate(Renderer):
+    """Finds where a template puts each message, and which characters belong to each answer."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        # Not in `_render`, since transformers' lazy imports are unsafe from several threads at once.
-        from transformers.utils.chat_template_utils import render_jinja_template
-
-        self._jinja = render_jinja_template
-        source = tokenizer.chat_template
-        assert source is not None
-        self._sources = source if isinstance(source, dict) else {"default": source}
-        if "default" not in self._sources:
-            raise UsageError("The tokenizer has no chat template named default. Set data.chat_template.")
-        self._fix = tokenizer.template_advice()
-        # One clock for all renders, which are compared with each other.
-        self._variables = {**tokenizer.special_tokens, "strftime_now": datetime.now().strftime}
+    def __init__(self, tokenizer: Tokenizer, variables: Mapping[str, Any]) -> None:
+        super().__init__(tokenizer, variables)
         self._eos = tokenizer.special_tokens.get("eos_token")
         controls = sorted(tokenizer.control_tokens, key=len, reverse=True)
         self._control = re.compile("|".join(map(re.escape, controls)) or "(?!)")
+        self._next_control = re.compile(rf"\s*(?:{self._control.pattern})")
         self._longest_control = len(controls[0]) if controls else 0
 
-    def prompt(self, chat: Chat, notes: set[str]) -> str:
-        """The text from which the assistant's next turn is generated."""
-        text = self._render(chat.messages, chat, generate=True)
-        self._locate(chat, text, notes, generate=True)
-        return text
+    def render(self, chat: Chat, generate: bool = False) -> str:
+        return self._render([self._spell(message) for message in chat.messages], chat, generate)
 
-    def answers(self, chat: Chat, notes: set[str]) -> tuple[str, list[Span]]:
-        """The whole render, and the characters of each answer with its end-of-turn token."""
-        text = self._render(chat.messages, chat)
-        marked, positions = self._locate(chat, text, notes)
-        spans = []
-        for index, message in enumerate(chat.messages):
-            if message["role"] == "assistant" and index >= chat.context and message.get("weight", 1):
-                start = self._start(chat, marked, index, text, positions)
-                end = self._end(chat, marked, index, text, positions)
-                if end == positions[_key(marked, index)]:
-                    notes.add("with an answer that the template does not end with a stop token")
-                spans.append((start, end))
-        return text, spans
-
-    def _source(self, chat: Chat) -> str:
-        return self._sources.get("tool_use" if chat.tools else "default", self._sources["default"])
-
-    def _render(self, messages: list[Message], chat: Chat, generate: bool = False) -> str:
-        from jinja2 import TemplateSyntaxError
-
-        def render(spelled: list[Message]) -> str:
-            options = {**self._variables, "tools": chat.tools, "add_generation_prompt": generate}
-            return self._jinja([spelled], chat_template=self._source(chat), **options)[0][0]
-
-        try:
-            try:
-                return render(messages)
-            except TypeError:  # Some templates join a call's arguments to a string.
-                return render([_with_text_arguments(message) for message in messages])
-        except TemplateSyntaxError as error:
-            raise UsageError(
-                f"Line {error.lineno} of the chat template is not valid Jinja: {error.message} {self._fix}"
-            ) from None
-        except Exception as error:  # A template is a program, and may raise anything.
-            raise RowError(f"the chat template refuses this conversation ({error}). {self._fix}") from None
-
-    def _locate(
-        self, chat: Chat, text: str, notes: set[str], generate: bool = False
-    ) -> tuple[list[Message], dict[str, int]]:
-        """The marked messages and where in `text` each mark falls."""
-        following = [*(message["role"] for message in chat.messages[1:]), None]
+    def locate(self, chat: Chat, generate: bool = False) -> Located:
+        text = self.render(chat, generate)
+        following = [*(message.role for message in chat.messages[1:]), None]
         marked = [
-            _with_marks(message, index, following[index] == "assistant")
+            self._spell(message, index, following[index] == "assistant")
             for index, message in enumerate(chat.messages)
         ]
-        pieces = _MARK.split(self._render(marked, chat, generate))
+        pieces = MARK.split(self._render(marked, chat, generate))
         if "".join(pieces[::2]) != text:
-            raise RowError(f"cannot tell where the chat template puts each message. {self._fix}")
+            raise RowError(f"cannot tell where the chat template puts each message. {self.advice}")
         positions: dict[str, int] = {}
         position = 0
         for piece, key in zip(pieces[::2], pieces[1::2], strict=False):
             position += len(piece)
             positions.setdefault(key, position)
+        return Located(chat, text, marked, positions)
 
-        self._check_kept(chat, marked, text, positions, notes)
-        return marked, positions
+    def turn(self, located: Located, index: int) -> Turn:
+        """The answer in message `index`, whose calls, or else whose text, must be in the render."""
+        messages, positions = located.chat.messages, located.positions
+        own = [f"{index}.{number}" for number in range(len(messages[index].calls))]
+        own = sorted([*own, str(index)] if str(index) in positions else own, key=positions.__getitem__)
+        start, spans = self._start(located, index), []
+        for key, following in itertools.pairwise(own):
+            results = [
+                result
+                for result in _results(messages, index)
+                if positions[key] <= positions.get(str(result), -1) <= positions[following]
+            ]
+            if results and "." in key:
+                end, resumed = self._around_results(located, index, key, results[-1])
+                spans.append((start, end))
+                start = resumed
+        key = own[-1]
+        if index == len(messages) - 1:
+            closing = located.text[positions[key] :]
+        else:
+            closing = self._closing(located, _window(located.marked, index), key)
+        end, has_stop = self._end(located.text, positions[key], closing, "." in key)
+        if self._open_ending and not located.text.endswith(self._stop or "", 0, end):
+            return self._ended_by_header(located, index, key, closing, [*spans, (start, end)])
+        return Turn([*spans, (start, end)], has_stop)
 
-    def _check_kept(
-        self, chat: Chat, marked: list[Message], text: str, positions: dict[str, int], notes: set[str]
-    ) -> None:
-        """Refuse a template that loses a turn or a call, and note the lesser things that it leaves out."""
-        for index, message in enumerate(marked):
-            calls = range(len(message.get("tool_calls", ())))
-            if any(f"{index}.{call}" not in positions for call in calls):
-                raise RowError(f"the chat template would drop the tool call in message {index}. {self._fix}")
-            if _mark(str(index)) in message["content"] and str(index) not in positions:
-                if not calls and message["role"] != "system":
-                    raise RowError(
-                        f"the chat template would drop message {index} ({message['role']}). {self._fix}"
-                    )
-                notes.add("with text that the template leaves out")
-            if not calls and message["role"] in ("user", "assistant") and not chat.messages[index]["content"]:
-                notes.add(f"with an empty {message['role']} message")
-            if message.get("reasoning_content", "").strip() not in text:
-                notes.add("with reasoning that the template leaves out")
-        if chat.tools and "tools" not in self._source(chat):
-            notes.add("with tool definitions that the template leaves out")
-
-    def _start(
-        self, chat: Chat, marked: list[Message], index: int, text: str, positions: dict[str, int]
-    ) -> int:
+    def _start(self, located: Located, index: int) -> int:
+        chat, text, marked, positions = located
         previous = _key(marked, index - 1) if index and _key(marked, index - 1) in positions else None
         anchor = positions[previous] if previous else 0
-        if previous and "add_generation_prompt" in self._source(chat):
+        if previous and "add_generation_prompt" in self.source(chat):
             header = _after(self._render(_window(marked, index)[:-1], chat, generate=True), previous)
             if header is not None and text.startswith(header, anchor):
                 return anchor + len(header)
         # There is no generation prompt, or it holds more than a header: see what precedes a plain answer.
-        probe = self._render([*marked[:index], {"role": "assistant", "content": _PROBE}], chat)
-        before = probe.partition(_PROBE)[0]
-        header = _after(before, previous) if previous else _MARK.sub("", before)
+        probe = self._render([*marked[:index], {"role": "assistant", "content": PROBE}], chat)
+        before = probe.partition(PROBE)[0]
+        header = _after(before, previous) if previous else MARK.sub("", before)
         start = anchor + len(_shared(header or "", text, anchor))
-        if (content := chat.messages[index]["content"].strip()) and str(index) in positions:
+        if (content := chat.messages[index].content.strip()) and str(index) in positions:
             own = positions[str(index)] - len(content)
             if own >= anchor and text.startswith(content, own):
                 return min(start, own)
         return start
 
-    def _end(
-        self, chat: Chat, marked: list[Message], index: int, text: str, positions: dict[str, int]
-    ) -> int:
-        key = _key(marked, index)
-        anchor = positions[key]
-        if index == len(marked) - 1:
-            closing = text[anchor:]
-        else:
-            closing = _shared(_after(self._render(_window(marked, index), chat), key) or "", text, anchor)
+    def _closing(self, located: Located, marked: list[Spelled], key: str) -> str:
+        """What follows the mark `key` both in the real render and in that of `marked`."""
+        alone = _after(self._render(marked, located.chat), key) or ""
+        return _shared(alone, located.text, located.positions[key])
+
+    def _end(self, text: str, anchor: int, closing: str, is_call: bool) -> tuple[int, bool]:
+        """Where an answer ends whose last mark is at `anchor`, and whether a stop token ends it."""
         # What the two renders share may stop inside a token, and some templates end only non-final turns.
         end = anchor + len(closing.rstrip())
         controls = [
@@ -176,54 +136,81 @@ class ChatTemplate:
             if control.start() < end or control.start() == anchor
         ]
         if stop := next((control for control in controls if control[0] == self._stop), None):
-            return stop.end()
-        if controls and "tool_calls" in marked[index]:  # A call may hold control tokens of its own.
-            return max(end, controls[-1].end())
-        return controls[0].end() if controls else end
+            return stop.end(), True
+        if controls and is_call:  # A call may hold control tokens of its own.
+            return max(end, controls[-1].end()), True
+        return (controls[0].end(), True) if controls else (end, False)
+
+    def _around_results(self, located: Located, index: int, key: str, last_result: int) -> Span:
+        """Where the model stops after the call `key`, and where it goes on after the results."""
+        message, positions = located.chat.messages[index], located.positions
+        calls = message.calls[: int(key.partition(".")[2]) + 1]
+        so_far = dataclasses.replace(message, content="", parts=[], calls=calls)
+        calling = [*_window(located.marked, index)[:-1], self._spell(so_far, index)]
+        end, _ = self._end(located.text, positions[key], self._closing(located, calling, key), is_call=True)
+        answered = calling + located.marked[index + 1 : last_result + 1]
+        closing = self._closing(located, answered, str(last_result))
+        # The text may begin like the token that would stand there without it.
+        kept = max((control.end() for control in self._control.finditer(closing)), default=len(closing))
+        return end, positions[str(last_result)] + kept
+
+    def _ended_by_header(
+        self, located: Located, index: int, key: str, closing: str, spans: list[Span]
+    ) -> Turn:
+        """Under a template with no closing token, the model stops by writing the next turn's header."""
+        text, closing, appended = located.text, closing.rstrip(), ""
+        end = located.positions[key] + len(closing)
+        if index == len(located.marked) - 1:
+            appended = self._open_ending
+            if calls := located.chat.messages[index].calls:
+                result = Message("tool", "a", others={"tool_call_id": calls[0].get("id")})
+                answered = [*_window(located.marked, index), self._spell(result)]
+                rest = _after(self._render(answered, located.chat), key) or ""
+                header = self._next_control.match(rest, len(closing))
+                appended = header[0] if header else appended
+            # The render may end with the white space that precedes a header.
+            appended = appended.removeprefix(text[end:])
+            end = len(text) + len(appended)
+        elif header := self._next_control.match(text, end):
+            end = header.end()
+        else:
+            return Turn(spans, has_stop=False)
+        return Turn([*spans[:-1], (spans[-1][0], end)], True, appended)
+
+    @cached_property
+    def _between_turns(self) -> str:
+        """What stands between an ordinary answer and the next question."""
+        turns = [("user", "a"), ("assistant", PROBE), ("user", PROBE)]
+        pieces = self._try(*({"role": role, "content": content} for role, content in turns)).split(PROBE)
+        return pieces[1] if len(pieces) == 3 else ""
 
     @cached_property
     def _stop(self) -> str | None:
         """The token that ends an ordinary turn: EOS if it stands between an answer and the next question."""
-        turns = [("user", "a"), ("assistant", _PROBE), ("user", _PROBE)]
-        chat = Chat([{"role": role, "content": content} for role, content in turns], None)
-        try:
-            pieces = self._render(chat.messages, chat).split(_PROBE)
-        except RowError:
-            return None
-        between = self._control.findall(pieces[1]) if len(pieces) == 3 else []
+        between = self._control.findall(self._between_turns)
         return self._eos if self._eos in between else next(iter(between), None)
 
-
-def _with_marks(message: Message, index: int, precedes_answer: bool) -> Message:
-    marked: dict[str, Any] = dict(message)
-    content = message["content"]
-    if "tool_calls" in message:
-        marked["tool_calls"] = copy.deepcopy(message["tool_calls"])
-        for number, call in enumerate(marked["tool_calls"]):
-            call["function"]["name"] += _mark(f"{index}.{number}")
-    # Templates trim content, test whether it is empty, and test whether it ends with a closing tag.
-    at = len(content.rstrip())
-    if message["role"] != "assistant" and content.endswith("</tool_response>"):
-        at -= len("</tool_response>")
-    if at or ("tool_calls" not in message and (precedes_answer or message["role"] == "assistant")):
-        marked["content"] = content[:at] + _mark(str(index)) + content[at:]
-    return marked
+    @cached_property
+    def _open_ending(self) -> str:
+        """If the template writes no token after a last answer, the one that a next question begins with."""
+        last = self._try({"role": "user", "content": "a"}, {"role": "assistant", "content": PROBE})
+        header = self._next_control.match(self._between_turns)
+        return header[0] if header and PROBE in last and not last.partition(PROBE)[2].strip() else ""
 
 
-def _with_text_arguments(message: Message) -> Message:
-    calls = copy.deepcopy(message.get("tool_calls", []))
-    for call in calls:
-        call["function"]["arguments"] = json.dumps(call["function"]["arguments"], ensure_ascii=False)
-    return {**message, "tool_calls": calls} if calls else message
+def _results(messages: list[Message], index: int) -> list[int]:
+    """The tool messages that directly follow message `index`."""
+    later = range(index + 1, len(messages))
+    return list(itertools.takewhile(lambda each: messages[each].role == "tool", later))
 
 
-def _key(messages: list[Message], index: int) -> str:
-    """The last mark of a message."""
+def _key(messages: list[Spelled], index: int) -> str:
+    """The mark of a message's last call, or else of its text."""
     calls = len(messages[index].get("tool_calls", ()))
     return f"{index}.{calls - 1}" if calls else str(index)
 
 
-def _window(messages: list[Message], index: int) -> list[Message]:
+def _window(messages: list[Spelled], index: int) -> list[Spelled]:
     """A short valid conversation that ends with message `index`, so that long ones take linear time."""
     previous = next((i for i in range(index - 1, -1, -1) if messages[i]["role"] == "assistant"), None)
     if previous is None:
@@ -233,8 +220,8 @@ def _window(messages: list[Message], index: int) -> list[Message]:
 
 
 def _after(rendered: str, key: str) -> str | None:
-    _, mark, rest = rendered.partition(_mark(key))
-    return _MARK.sub("", rest) if mark else None
+    _, found, rest = rendered.partition(mark(key))
+    return MARK.sub("", rest) if found else None
 
 
 def _shared(expected: str, text: str, at: int) -> str:

@@ -1,10 +1,12 @@
 """Which of a row's columns holds which field."""
 
 import functools
+import itertools
 import re
 from collections.abc import Mapping
 from typing import Any
 
+from odc.data.keys import Findings
 from odc.data.rows import Row, RowError
 from odc.errors import UsageError, suggest
 
@@ -13,7 +15,13 @@ _FIELDS = {
     "input_ids": (),
     "labels": (),
     "attention_mask": (),
-    "loss_mask": ("completion_mask", "assistant_masks"),
+    "loss_mask": (
+        "completion_mask",
+        "assistant_masks",
+        "assistant_mask",
+        "assistant_tokens_mask",
+        "response_mask",
+    ),
     "messages": ("conversations", "conversation"),
     "prompt": ("instruction", "question", "query", "problem"),
     "input": ("context",),
@@ -22,15 +30,16 @@ _FIELDS = {
     "history": (),
     "tools": ("functions",),
     "text": (),
-    "chosen": ("chosen_response", "response_chosen", "preferred_output"),
-    "rejected": ("rejected_response", "response_rejected", "non_preferred_output"),
+    "chosen": ("chosen_response", "response_chosen", "preferred_output", "chosen_messages"),
+    "rejected": ("rejected_response", "response_rejected", "non_preferred_output", "rejected_messages"),
     "group": (),
     "reward": (),
     "ground_truth": (),
+    "chat_template_kwargs": (),
 }
 _FIELD_OF = {name: field for field, others in _FIELDS.items() for name in (field, *others)}
 _SOURCES = ("input_ids", "messages", "prompt", "text")
-_MAY_BE_NULL = ("input", "system", "history", "tools")
+_MAY_BE_NULL = ("input", "system", "history", "tools", "chat_template_kwargs")
 
 
 @functools.lru_cache(maxsize=256)
@@ -60,13 +69,14 @@ def is_column(name: str, mapped: Mapping[str, str]) -> bool:
 class Fields:
     """One row, read by field. A null counts as absent. What was never read can be reported afterwards."""
 
-    def __init__(self, row: Row, mapped: Mapping[str, str]) -> None:
+    def __init__(self, row: Row, mapped: Mapping[str, str], ignored: frozenset[str] = frozenset()) -> None:
+        self.findings = Findings(ignored)
         self.typed = row.typed
         self.mapped = mapped
         self.used: list[str] = []
         self._values = values = row.values
         self._columns: dict[str, str] = {}
-        for column in values:
+        for column in itertools.filterfalse(self.findings.ignores, values):
             other = self._columns.setdefault(fold(column), column)
             if other != column and is_column(column, mapped):
                 raise RowError(f"the columns {other!r} and {column!r} have the same name. Rename one.")
@@ -95,9 +105,19 @@ class Fields:
             self.used.append(column)
         return value, column
 
+    def take_all(self, field: str) -> list[tuple[Any, str]]:
+        """`take`, for every column that holds the field under one of its names."""
+        found = [self.take(field)] if field in self else []
+        for name in (field, *_FIELDS[field]):
+            value, column = self.other(name), self._columns.get(name, "")
+            if value is not None and column not in self.used:
+                self.used.append(column)
+                found.append((value, column))
+        return found
+
     def other(self, name: str) -> Any:
         """The value, or None, of a column that is no field."""
-        return self._values.get(self._columns.get(name, ""))
+        return self._values[self._columns[name]] if name in self._columns else None
 
     def unused(self) -> dict[str, Any]:
         return {column: value for column, value in self._values.items() if column not in self.used}

@@ -7,11 +7,12 @@ import json
 import operator
 import os
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Generic, Literal, NamedTuple, TypeVar, cast
 
 import numpy as np
+
+from odc.data.report import Report
 
 IGNORE = -100
 """The label of a token that is not trained."""
@@ -46,50 +47,7 @@ def count_targets(labels: np.ndarray) -> int:
     return int(np.count_nonzero(labels[1:] != IGNORE))
 
 
-@dataclass
-class Report:
-    """What became of the rows. `rows` is the sum of `kept` and the two `dropped` counts."""
-
-    max_length: int
-    rows: int = 0
-    kept: int = 0
-    truncated: int = 0
-    """Kept, and cut to `max_length`."""
-    untrained: int = 0
-    """Kept in place, though the row itself trains nothing."""
-    dropped_overlong: int = 0
-    dropped_untrained: int = 0
-    """Left without a trained token by the cut, or a pair with none on one side."""
-    tokens: int = 0
-    trained_tokens: int = 0
-    longest: int = 0
-    """The longest sample, before any was cut or dropped."""
-    columns: list[str] = field(default_factory=list)
-    unused_columns: list[str] = field(default_factory=list)
-    notes: dict[str, int] = field(default_factory=dict)
-    """Other things to know, each with the number of rows it applies to."""
-
-    def findings(self) -> dict[str, int]:
-        """Everything that did not go as written, with its number of rows."""
-        counts = {
-            f"cut to {self.max_length:,} tokens": self.truncated,
-            f"dropped as longer than {self.max_length:,} tokens": self.dropped_overlong,
-            "dropped with no trained token left": self.dropped_untrained,
-            "kept with no trained token": self.untrained,
-            **self.notes,
-        }
-        return {what: count for what, count in counts.items() if count}
-
-    def __str__(self) -> str:
-        trained = f" ({self.trained_tokens:,} trained)" if self.trained_tokens else ""  # Prompts have none.
-        parts = [f"{self.kept:,} of {self.rows:,} rows, {self.tokens:,} tokens{trained}"]
-        parts += [f"{count:,} {what}" for what, count in self.findings().items()]
-        if self.unused_columns:
-            parts.append(f"columns not used: {', '.join(self.unused_columns)}")
-        return "; ".join(parts)
-
-
-# One entry a row: where its tokens and its extras end, and how many tokens its first sample has.
+# One entry an item: where its tokens and its extras end, and how many tokens its first sample has.
 _INDEX = np.dtype([(name, "<i8") for name in ("end", "extras_end", "first", "length", "trained")])
 _FILES: dict[str, np.dtype] = {
     "input_ids": np.dtype("<i4"),
@@ -97,18 +55,27 @@ _FILES: dict[str, np.dtype] = {
     "extras": np.dtype("u1"),
     "index": _INDEX,
     "places": np.dtype("u1"),
+    "starts_row": np.dtype("?"),
 }
 
 
-def write_dataset(
-    folder: Path, kind: Kind, rows: Iterable[tuple[list[Sample], dict[str, Any], str]], report: Report
-) -> None:
-    """Stream each row's samples, extras and place into `folder`, and add their totals to `report`."""
+class Kept(NamedTuple):
+    """An item to be written."""
+
+    samples: list[Sample]
+    extras: dict[str, Any]
+    place: str
+    starts_row: bool
+    """False for the later turns of a row under `data.turns=each`."""
+
+
+def write_dataset(folder: Path, kind: Kind, items: Iterable[Kept], report: Report) -> None:
+    """Stream the items into `folder`, and add their totals to `report`."""
     digest = hashlib.sha256(kind.encode())
     extras_end = 0
     with contextlib.ExitStack() as stack:
         files = {name: stack.enter_context((folder / name).open("wb")) for name in _FILES}
-        for samples, extras, place in rows:
+        for samples, extras, place, starts_row in items:
             length = sum(len(sample.input_ids) for sample in samples)
             trained = sum(count_targets(sample.labels) for sample in samples)
             packed = json.dumps(extras, default=str).encode() if extras else b""
@@ -124,6 +91,9 @@ def write_dataset(
                 files[name].write(part)
                 digest.update(part)
             files["places"].write(os.fsencode(place) + b"\0")  # Not digested, since files may move.
+            files["starts_row"].write(bytes([starts_row]))
+            if not starts_row:  # It changes the shuffled order. Checkpoints hold digests of data without it.
+                digest.update(b"same row")
     about = {"kind": kind, "fingerprint": digest.hexdigest(), "report": dataclasses.asdict(report)}
     (folder / "about.json").write_text(json.dumps(about))
 
@@ -137,13 +107,15 @@ class Dataset(Generic[Item]):
         self.fingerprint: str = about["fingerprint"]
         """Equal for equal items in equal order, whatever files they came from."""
         self.report = Report(**about["report"])
-        self._ids, self._labels, self._extras, self._index, self._places = (
+        self._ids, self._labels, self._extras, self._index, self._places, starts_row = (
             _map(folder / name, dtype) for name, dtype in _FILES.items()
         )
         self.lengths: np.ndarray = self._index["length"]
         """Tokens in each item: for a pair, on both sides together."""
         self.trained: np.ndarray = self._index["trained"]
         """Targets in each item."""
+        self.starts_row: np.ndarray = starts_row
+        """For each item, whether it is the first from its row. Only `data.turns=each` makes more of one."""
 
     def __len__(self) -> int:
         return len(self._index)

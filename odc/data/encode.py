@@ -1,35 +1,55 @@
 """Turns one row into samples: tokenizes it, masks it and fits it to the length limit."""
 
-import bisect
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from odc.data.chat import ChatTemplate, Span
-from odc.data.columns import Fields, mapped_fields
+from odc.data.columns import Fields, fold, mapped_fields
+from odc.data.conversations import all_turns, each_turn, prompt_of
 from odc.data.dataset import IGNORE, Kind, Sample, count_targets
-from odc.data.layouts import Chat, Example, Ids, Text, as_pair, as_prompt, as_sample, rollout
+from odc.data.keys import (
+    Findings,
+    as_number,
+    is_switch,
+    read_switches,
+    refuse_if_meaningful,
+    refuse_media,
+    words,
+)
+from odc.data.layouts import Chat, Example, Text, as_pair, as_prompt, as_sample, rollout
 from odc.data.options import DataOptions
-from odc.data.rows import Row, RowError, brief, unpack
+from odc.data.report import printable
+from odc.data.rows import Row, RowError
+from odc.data.token_rows import FROM_TOKENIZERS, Ids
 from odc.data.tokenizer import Tokenizer
+from odc.data.tokenizing import Tokenized, tokenize
 from odc.errors import UsageError
 
 
 @dataclass
-class Encoded:
-    """What became of a row. One that was dropped has no samples."""
+class Item:
+    """A sample, a pair or a prompt, after fitting. One that was dropped has no samples."""
 
-    place: str = ""
-    samples: list[Sample] = field(default_factory=list)
-    extras: dict[str, Any] = field(default_factory=dict)
-    counts: dict[str, int] = field(default_factory=dict)
-    """Additions to the report's fields of the same names."""
-    notes: set[str] = field(default_factory=set)
-    length: int = 0
+    samples: list[Sample]
+    length: int
     """Of its longest sample, before any cut."""
-    used: list[str] = field(default_factory=list)
-    unused: list[str] = field(default_factory=list)
+    counts: list[str] = field(default_factory=list)
+    """The fields of the report that count it."""
+
+
+@dataclass
+class Encoded:
+    """What became of a row. It has several items only under `data.turns=each`."""
+
+    place: str
+    items: list[Item]
+    extras: dict[str, Any]
+    findings: Findings
+    used: list[str]
+    unused: list[str]
 
 
 class Encoder:
@@ -41,135 +61,146 @@ class Encoder:
         self._kind = kind
         self._options = options
         self._mapped = mapped_fields(options.columns)
+        self._ignored = frozenset(map(words, options.ignored_keys))
         self._tokenizer = tokenizer
-        self._template = ChatTemplate(tokenizer) if tokenizer and tokenizer.chat_template else None
+        self._template = None
+        if tokenizer and tokenizer.chat_template:
+            self._template = ChatTemplate(tokenizer, options.chat_template_kwargs)
         self._vocab_size = vocab_size or (tokenizer.vocab_size if tokenizer else 2**31)
 
     def __call__(self, row: Row) -> Encoded:
         try:
-            return self._encode(Fields(row, self._mapped), row.place)
+            return self._encode(Fields(row, self._mapped, self._ignored), row.place)
         except RowError as error:
-            raise UsageError(f"{row.place}: {error}") from None
+            raise UsageError(printable(f"{row.place}: {error}")) from None
 
     def _encode(self, fields: Fields, place: str) -> Encoded:
-        result = Encoded(place)
-        has_template = self._template is not None
+        has_template, findings = self._template is not None, fields.findings
+        extras: dict[str, Any] = {}
         if self._kind == "sft":
-            result.samples = [self._sample(as_sample(fields, has_template), result.notes)]
-            result.extras = rollout(fields)
+            example, extras = as_sample(fields, has_template), rollout(fields)
+            trained = self._is_trained(fields)
+            items = [self._fit([each], trained, findings) for each in self._samples(example, findings)]
         elif self._kind == "pairs":
-            sides = as_pair(fields, has_template)
-            result.samples = _share_prompt(*(self._sample(side, result.notes) for side in sides))
+            pair, trained = as_pair(fields, has_template), self._is_trained(fields)
+            sides = [each for side in pair for each in self._samples(side, findings)]
+            if len(sides) > 2:
+                raise RowError("a side of the pair has several turns to train. Set data.turns=together.")
+            _share_prompt(*(side.sample for side in sides))
+            items = [self._fit(sides, trained, findings)]
         else:
-            example, result.extras = as_prompt(fields, has_template)
-            result.samples = [self._prompt(example, result.notes)]
-        result.used = fields.used
-        if self._kind != "prompts":
-            result.unused = [name for name, value in fields.unused().items() if value is not None]
-        self._fit(result)
-        return result
+            example, extras = as_prompt(fields, has_template)
+            items = [self._fit([self._prompt(example, findings)], self._is_trained(fields), findings)]
+        others = [name for name, value in fields.unused().items() if value is not None]
+        if self._kind == "prompts":  # The reward is given them.
+            return Encoded(place, items, extras, findings, fields.used + others, [])
+        return Encoded(place, items, extras, findings, fields.used, others)
 
-    def _fit(self, result: Encoded) -> None:
+    def _is_trained(self, fields: Fields) -> bool:
+        """Judge the columns that the layout did not read, and follow those that switch the whole row."""
+        switches = {}
+        for name, value in fields.unused().items():
+            if value is None or fields.findings.ignores(name) or fold(name) in FROM_TOKENIZERS:
+                continue
+            if is_switch(name) and as_number(value) is not None:
+                switches[name] = value
+            elif self._kind == "prompts":
+                refuse_media(name, value, "the row")
+            else:
+                refuse_if_meaningful(name, value, "the row", is_column=True)
+        fields.used += switches
+        return read_switches(switches, "the row") is not False
+
+    def _fit(self, sides: list[Tokenized], trained: bool, findings: Findings) -> Item:
         limit, overlong = self._options.max_length, self._options.overlong
-        result.length = max(len(sample.input_ids) for sample in result.samples)
-        too_long = result.length > limit
+        length = max(len(side.sample.input_ids) + side.beyond for side in sides)
+        too_long = length > limit
         if too_long and overlong == "error":
             raise RowError(
-                f"the sample has {result.length} tokens, over data.max_length={limit}. "
-                "Raise that, or set data.overlong to truncate or drop."
+                f"the sample has {'about ' * any(side.beyond for side in sides)}{length} tokens, over "
+                f"data.max_length={limit}. Raise that, or set data.overlong to truncate or drop."
             )
         # A prompt that is cut loses its question or its generation header.
         if too_long and (overlong == "drop" or self._kind == "prompts"):
-            result.samples, result.counts["dropped_overlong"] = [], 1
-            return
-        had_targets = all(count_targets(sample.labels) for sample in result.samples)
-        result.samples = [Sample(ids[:limit], labels[:limit]) for ids, labels in result.samples]
-        has_targets = all(count_targets(sample.labels) for sample in result.samples)
-        if not has_targets and (had_targets or self._kind == "pairs"):
-            result.samples, result.counts["dropped_untrained"] = [], 1
-            return
-        result.counts["truncated"] = int(too_long)
-        result.counts["untrained"] = int(self._kind == "sft" and not has_targets)
-        if self._kind == "pairs" and np.array_equal(result.samples[0].input_ids, result.samples[1].input_ids):
-            result.notes.add("with equal sides")
+            return Item([], length, ["dropped_overlong"])
+        samples = [side.sample for side in sides]
+        had_targets = trained and all(
+            side.trains_beyond or count_targets(side.sample.labels) for side in sides
+        )
+        if too_long:  # Copies, so that the whole arrays are freed.
+            samples = [Sample(ids[:limit].copy(), labels[:limit].copy()) for ids, labels in samples]
+        if not trained:
+            samples = [Sample(ids, np.full_like(ids, IGNORE)) for ids, _ in samples]
+        has_targets = had_targets and (not too_long or all(count_targets(each.labels) for each in samples))
+        if (not has_targets and (had_targets or self._kind == "pairs")) or (
+            not trained and self._kind == "prompts"
+        ):
+            return Item([], length, ["dropped_untrained"])
+        if self._kind == "pairs" and np.array_equal(samples[0].input_ids, samples[1].input_ids):
+            findings.note("with equal sides")
+        untrained = self._kind == "sft" and not has_targets
+        return Item(samples, length, ["truncated"] * too_long + ["untrained"] * untrained)
 
-    def _sample(self, example: Example, notes: set[str]) -> Sample:
+    def _samples(self, example: Example, findings: Findings) -> Iterator[Tokenized]:
         if isinstance(example, Ids):
             sample = self._given(example)
             if _looks_shifted(sample):
-                notes.add("with labels that look shifted, though each must stand at its own token")
-            return sample
-        if isinstance(example, Chat):
-            return self._tokenize(*self._chat_template().answers(example, notes))
-        tokenizer = self._need_tokenizer()
-        if tokenizer.eos_id is None:
+                findings.note("with labels that look shifted, though each must stand at its own token")
+            yield Tokenized(sample)
+        elif isinstance(example, Text):
+            yield self._text(example, findings)
+        elif self._options.turns == "each":
+            for text, spans in each_turn(self._chat_template(), example, findings):
+                yield self._tokenize(text, spans)
+        else:
+            yield self._tokenize(*all_turns(self._chat_template(), example, findings))
+
+    def _text(self, example: Text, findings: Findings) -> Tokenized:
+        eos = self._need_tokenizer().eos_id
+        if eos is None:
             raise RowError("the tokenizer has no EOS token. Set eos_token in tokenizer_config.json.")
         text = example.prompt + example.completion
-        ids, labels = self._with_bos(self._tokenize(text, [(len(example.prompt), len(text))]), example)
+        tokenized = self._with_bos(self._tokenize(text, [(len(example.prompt), len(text))]), example)
         if not example.completion.strip():
-            notes.add("with no text to train")
+            findings.note("with no text to train")
         if example.prompt:
-            notes.add("joined without a chat template")
-        if len(ids) and labels[-1] == tokenizer.eos_id:
-            return Sample(ids, labels)
-        self._check_range(np.array([tokenizer.eos_id]), "the tokenizer gives")
-        return Sample(np.append(ids, tokenizer.eos_id), np.append(labels, tokenizer.eos_id))
+            findings.note("joined without a chat template")
+        ids, labels = tokenized.sample
+        if len(ids) and labels[-1] == eos:
+            return tokenized
+        self._check_range(np.array([eos]), "the tokenizer gives")
+        return tokenized._replace(sample=Sample(np.append(ids, eos), np.append(labels, eos)))
 
-    def _prompt(self, example: Example, notes: set[str]) -> Sample:
+    def _prompt(self, example: Example, findings: Findings) -> Tokenized:
         if isinstance(example, Ids):
-            ids = self._given(example).input_ids
+            tokenized = Tokenized(self._given(example))
         elif isinstance(example, Chat):
-            ids = self._tokenize(self._chat_template().prompt(example, notes), []).input_ids
+            tokenized = self._tokenize(prompt_of(self._chat_template(), example, findings), [])
         else:
-            ids = self._with_bos(self._tokenize(example.prompt, []), example).input_ids
+            tokenized = self._with_bos(self._tokenize(example.prompt, []), example)
+        ids = tokenized.sample.input_ids
         if not len(ids):
             raise RowError("the prompt is empty.")
-        return Sample(ids, np.full_like(ids, IGNORE))
+        return tokenized._replace(sample=Sample(ids, np.full_like(ids, IGNORE)))
 
-    def _with_bos(self, sample: Sample, text: Text) -> Sample:
-        tokenizer = self._need_tokenizer()
+    def _with_bos(self, tokenized: Tokenized, text: Text) -> Tokenized:
+        tokenizer, (ids, labels) = self._need_tokenizer(), tokenized.sample
         bos = tokenizer.bos_id
-        if bos is None or not tokenizer.adds_bos or sample.input_ids[:1].tolist() == [bos]:
-            return sample
+        if bos is None or not tokenizer.adds_bos or ids[:1].tolist() == [bos]:
+            return tokenized
         self._check_range(np.array([bos]), "the tokenizer gives")
-        return Sample(
-            np.insert(sample.input_ids, 0, bos), np.insert(sample.labels, 0, IGNORE if text.prompt else bos)
-        )
+        sample = Sample(np.insert(ids, 0, bos), np.insert(labels, 0, IGNORE if text.prompt else bos))
+        return tokenized._replace(sample=sample)
 
-    def _tokenize(self, text: str, spans: list[Span]) -> Sample:
-        """Trains each token that overlaps a span, such as one that joins a prompt's space to the answer."""
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise RowError(
-                f"the text holds {text[error.start]!r}, half of a surrogate pair. Remove it."
-            ) from None
-        encoding = self._need_tokenizer().encode(text)
-        ids = np.array(encoding.ids, dtype=np.int64)
-        self._check_range(ids, "the tokenizer gives")
-        labels = np.full_like(ids, IGNORE)
-        tokens = range(len(ids))
-        characters: Any = encoding.token_to_chars
-        for start, end in spans:
-            if start < end:
-                first = bisect.bisect_right(tokens, start, key=lambda token: characters(token)[1])
-                last = bisect.bisect_left(tokens, end, key=lambda token: characters(token)[0])
-                labels[first:last] = ids[first:last]
-        return Sample(ids, labels)
+    def _tokenize(self, text: str, spans: list[Span]) -> Tokenized:
+        tokenized = tokenize(self._need_tokenizer(), text, spans, self._options.max_length)
+        self._check_range(tokenized.sample.input_ids, "the tokenizer gives")
+        return tokenized
 
     def _given(self, row: Ids) -> Sample:
-        ids = _integers(row.input_ids, "input_ids")
-        self._check_range(ids, "input_ids holds")
-        labels = ids.copy() if row.labels is None else _integers(row.labels, "labels", len(ids))
-        self._check_range(labels[labels != IGNORE], f"labels (where {IGNORE} means untrained) holds")
-        if row.loss_mask is not None:
-            labels[~_mask(row.loss_mask, "the loss mask", len(ids))] = IGNORE
-        if row.attention_mask is not None:
-            real = _mask(row.attention_mask, "attention_mask", len(ids))
-            ids, labels = ids[real], labels[real]
-        if not len(ids):
-            raise RowError("input_ids holds no token.")
-        return Sample(ids, labels)
+        self._check_range(row.input_ids, "input_ids holds")
+        self._check_range(row.labels[row.labels != IGNORE], f"labels (where {IGNORE} means untrained) holds")
+        return Sample(*row)
 
     def _check_range(self, ids: np.ndarray, subject: str) -> None:
         outside = ids[(ids < 0) | (ids >= self._vocab_size)]
@@ -198,11 +229,11 @@ def _looks_shifted(sample: Sample) -> bool:
     return bool((labels == ids[1:])[trained].all() and (labels != ids[:-1])[trained].any())
 
 
-def _share_prompt(*sides: Sample) -> list[Sample]:
+def _share_prompt(*sides: Sample) -> None:
     """Start both sides' targets together: the prompt's last token may merge with one answer only."""
     starts = [np.flatnonzero(side.labels != IGNORE) for side in sides]
     if not all(len(start) for start in starts):
-        return list(sides)
+        return
     shared = min(start[0] for start in starts)
     differing = np.flatnonzero(sides[0].input_ids[:shared] != sides[1].input_ids[:shared])
     shared = differing[0] if len(differing) else shared
@@ -210,29 +241,3 @@ def _share_prompt(*sides: Sample) -> list[Sample]:
         side.labels[shared : start[0]] = side.input_ids[shared : start[0]]
         if shared == 0:  # Nothing is shared, so the pair is to be dropped.
             side.labels[:] = IGNORE
-    return list(sides)
-
-
-def _integers(value: Any, name: str, length: int | None = None, bools: bool = False) -> np.ndarray:
-    value = unpack(value, name)
-    if not isinstance(value, list):
-        raise RowError(f"{name} must be a list of integers, got {brief(value)}.")
-    allowed = {int, bool} if bools else {int}
-    if not set(map(type, value)) <= allowed:
-        index = next(index for index, each in enumerate(value) if type(each) not in allowed)
-        raise RowError(f"{name}[{index}] must be an integer, got {brief(value[index])}.")
-    if length is not None and len(value) != length:
-        raise RowError(
-            f"{name} has {len(value)} entries and input_ids has {length}. They must be equally long."
-        )
-    try:
-        return np.array(value, dtype=np.int64)
-    except OverflowError:
-        raise RowError(f"{name} holds {brief(max(value, key=abs))}, outside any vocabulary.") from None
-
-
-def _mask(value: Any, name: str, length: int) -> np.ndarray:
-    mask = _integers(value, name, length, bools=True)
-    if ((mask != 0) & (mask != 1)).any():
-        raise RowError(f"{name} must hold only 0 and 1.")
-    return mask.astype(bool)

@@ -3,11 +3,17 @@
 import math
 import os
 import re
+from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from odc.data.columns import Fields, fold
-from odc.data.messages import Message, as_text, parse_messages, parse_tools
+from odc.data.keys import Findings
+from odc.data.messages import Message, parse_messages
+from odc.data.parts import as_text, parse_tools
 from odc.data.rows import RowError, brief, unpack
+from odc.data.templates import check_variables
+from odc.data.token_rows import Ids, read_ids
 
 _TRANSCRIPT_TURN = "\n\nAssistant:"
 # Messages in a table's cell. Python's quotes count too, so that they are refused and not trained as text.
@@ -16,6 +22,7 @@ _MESSAGES_AS_TEXT = re.compile(
     r"""["'](role|from)["']\s*:\s*["'](system|user|human|assistant|gpt)\b""",
     re.DOTALL,
 )
+_OPEN_THOUGHT = re.compile(r"<think>(?!.*</think>)|<[a-z]+>\s*$", re.DOTALL)
 
 
 class Chat(NamedTuple):
@@ -23,18 +30,20 @@ class Chat(NamedTuple):
     tools: list[dict[str, Any]] | None
     context: int = 0
     """How many leading messages are never trained."""
+    variables: Mapping[str, Any] = MappingProxyType({})
+    """The row's `chat_template_kwargs`."""
+
+    def trained_turns(self) -> list[int]:
+        return [
+            index
+            for index, message in enumerate(self.messages)
+            if message.role == "assistant" and index >= self.context and message.trained is not False
+        ]
 
 
 class Text(NamedTuple):
     prompt: str
     completion: str
-
-
-class Ids(NamedTuple):
-    input_ids: Any
-    labels: Any = None
-    attention_mask: Any = None
-    loss_mask: Any = None
 
 
 Example = Chat | Text | Ids
@@ -43,8 +52,7 @@ Example = Chat | Text | Ids
 def as_sample(row: Fields, has_template: bool) -> Example:
     """The row as one sample to train on."""
     if "input_ids" in row:
-        _refuse_packed(row)
-        return Ids(*(row.take(field)[0] for field in Ids._fields))
+        return read_ids(row)
     if "chosen" in row and "rejected" in row and "completion" not in row:
         raise RowError(
             "the row is a preference pair. Set objective.type=dpo, or train on its better side with "
@@ -52,12 +60,16 @@ def as_sample(row: Fields, has_template: bool) -> Example:
         )
     if "messages" in row:
         chat = _context(row)
-        answered = any(message["role"] == "assistant" for message in chat.messages)
+        answered = any(message.role == "assistant" for message in chat.messages)
         if "completion" not in row or (answered and "completion" not in row.mapped):
+            _refuse_undesirable(row, "messages")
             return chat
     if "completion" in row and ("messages" in row or "prompt" in row):
-        _refuse_undesirable(row)
-        return _answered(row, "completion", has_template)
+        _refuse_undesirable(row, "completion")
+        answered_row = _answered(row, "completion", has_template)
+        if isinstance(answered_row, Chat) and ("history" in row or "messages" in row):
+            return answered_row._replace(context=0)
+        return answered_row
     if "completion" in row.mapped:
         if _is_whole(answer := _answer(row, "completion")):
             return _chat(row, answer)
@@ -74,6 +86,11 @@ def as_sample(row: Fields, has_template: bool) -> Example:
 
 def as_pair(row: Fields, has_template: bool) -> tuple[Example, Example]:
     """The row's chosen and rejected sides."""
+    if "rejected" in row and "chosen" not in row:  # In ms-swift's layout, it stands beside an ordinary row.
+        if "messages" in row and (pair := _with_other_ending(row)):
+            return pair
+        if "completion" in row and ("messages" in row or "prompt" in row):
+            return _answered(row, "completion", has_template), _answered(row, "rejected", has_template)
     if "chosen" not in row or "rejected" not in row:
         raise RowError(
             "a preference pair needs `chosen` and `rejected`. Name them with data.columns.chosen=COLUMN "
@@ -84,7 +101,7 @@ def as_pair(row: Fields, has_template: bool) -> tuple[Example, Example]:
         return _split_chats(_chat(row, chosen), _chat(row, rejected))
     if "messages" in row or "prompt" in row:
         return _answered(row, "chosen", has_template), _answered(row, "rejected", has_template)
-    texts = chosen[0]["content"], rejected[0]["content"]
+    texts = chosen[0].content, rejected[0].content
     common = os.path.commonprefix(texts)  # noqa: RUF071
     turn = common.rfind(_TRANSCRIPT_TURN)
     split = turn + len(_TRANSCRIPT_TURN) if turn >= 0 else max(common.rfind(" "), common.rfind("\n"))
@@ -98,15 +115,16 @@ def as_prompt(row: Fields, has_template: bool) -> tuple[Example, dict[str, Any]]
     example: Example
     answer = None
     if "input_ids" in row:
-        example = Ids(row.take("input_ids")[0], attention_mask=row.take("attention_mask")[0])
+        example = read_ids(row, as_prompt=True)
     elif "messages" in row or "prompt" in row:
         example = _context(row)
-        if example.messages[-1]["role"] == "assistant":
-            answer = example.messages.pop()["content"]
-        if not example.messages:
+        last = example.messages[-1]
+        if last.role == "assistant" and not _is_prefill(row, last):
+            answer = example.messages.pop().content
+        if all(message.role == "assistant" for message in example.messages):
             raise RowError("the row has an answer but no prompt.")
         if not has_template and _is_bare(row):
-            example = Text(example.messages[0]["content"], "")
+            example = Text(example.messages[0].content, "")
     elif "text" in row:
         example = Text(as_text(*row.take("text")), "")
     else:
@@ -119,11 +137,29 @@ def as_prompt(row: Fields, has_template: bool) -> tuple[Example, dict[str, Any]]
         rule.get("ground_truth") if isinstance(rule, dict) else None,
         others.get("answer"),  # Ahead of a worked `solution`.
         row.peek("completion")[0],
+        None if isinstance(label := row.other("label"), bool) else label,
         answer,
     ]
     if found := [truth for truth in truths if truth is not None]:
         extras["ground_truth"] = found[0]
+    if answer and len(found) > 1:
+        row.findings.note(
+            "with a final assistant turn that is left out of the prompt",
+            f"{brief(answer)}. If the model is to continue it, set data.columns.prompt="
+            f"{row.peek('messages')[1]}",
+        )
     return example, extras
+
+
+def _is_prefill(row: Fields, last: Message) -> bool:
+    """Whether the model is to continue a final assistant turn. In `messages`, it is usually the answer."""
+    asked = [last.others.pop(key, None) for key in ("prefix", "partial")]
+    if not last.content.strip() or last.calls:
+        if "messages" not in row and (last.calls or last.reasoning):
+            raise RowError("the prompt ends with a tool call or reasoning, which the model cannot continue.")
+        return False
+    is_open = _OPEN_THOUGHT.search(last.content[-10_000:]) is not None
+    return "messages" not in row or True in (*asked, row.other("continue_final_message")) or is_open
 
 
 def rollout(row: Fields) -> dict[str, Any]:
@@ -142,37 +178,29 @@ def rollout(row: Fields) -> dict[str, Any]:
     return {**extras, "reward": reward}
 
 
-def _refuse_packed(row: Fields) -> None:
-    """As one sample, the samples of a packed row would attend to each other."""
-    positions, mask = row.other("position_ids"), row.peek("attention_mask")[0]
-    if isinstance(positions, list):
-        if isinstance(mask, list):  # Padding often repeats a position.
-            positions = [position for position, kept in zip(positions, mask, strict=False) if kept]
-        if 0 in positions[1:]:
-            raise RowError(
-                "position_ids starts again inside the row. Give each sample a row: ODC packs them."
-            )
-
-
-def _refuse_undesirable(row: Fields) -> None:
+def _refuse_undesirable(row: Fields, field: str) -> None:
     """Unpaired preference data marks the answers that a model should avoid with `label: false`."""
-    label = row.other("label")
-    if "completion" not in row.mapped and str(label).lower() == "false":
-        raise RowError(
-            "`label` is false, which marks an answer to avoid. Remove such rows, or train on them anyway "
-            f"with data.columns.completion={row.peek('completion')[1]}."
-        )
+    for name in ("label", "kto_tag"):
+        if field not in row.mapped and str(row.other(name)).lower() == "false":
+            raise RowError(
+                f"`{name}` is false, which marks an answer to avoid. Remove such rows, or train on them "
+                f"anyway with data.columns.{field}={row.peek(field)[1]}."
+            )
 
 
 def _context(row: Fields) -> Chat:
     """The conversation before any separate answer."""
     value, name = row.take("messages" if "messages" in row else "prompt")
     if isinstance(value, dict) and "messages" in value:  # A whole request, as in OpenAI's preference files.
-        return Chat(parse_messages(value["messages"], name), parse_tools(value.get("tools"), name))
+        for key in value:
+            if key not in ("messages", "tools"):
+                row.findings.pass_over(key, value[key], name)
+        messages = parse_messages(value["messages"], name, row.findings)
+        return Chat(messages, parse_tools(value.get("tools"), name), variables=_variables(row))
     if "messages" in row or _holds_messages(row, value):
-        return _chat(row, parse_messages(value, name))
+        return _chat(row, parse_messages(value, name, row.findings))
     parts = [as_text(value, name), as_text(*row.take("input")) if "input" in row else ""]
-    return _chat(row, [*_history(row), {"role": "user", "content": "\n\n".join(filter(None, parts))}])
+    return _chat(row, [*_history(row), Message("user", "\n\n".join(filter(None, parts)))])
 
 
 def _history(row: Fields) -> list[Message]:
@@ -181,24 +209,31 @@ def _history(row: Fields) -> list[Message]:
     if not isinstance(turns, list) or not all(isinstance(turn, list) and len(turn) == 2 for turn in turns):
         raise RowError(f"{name} must be a list of [question, answer] pairs, got {brief(turns)}.")
     return [
-        {"role": role, "content": as_text(text, name)}
+        Message(role, as_text(text, name))
         for turn in turns
         for role, text in zip(("user", "assistant"), turn, strict=True)
     ]
 
 
 def _chat(row: Fields, messages: list[Message]) -> Chat:
-    if messages[0]["role"] != "system" and "system" in row and (text := as_text(*row.take("system"))):
-        messages = [{"role": "system", "content": text}, *messages]
-    return Chat(messages, parse_tools(*row.take("tools")))
+    if messages[0].role != "system" and "system" in row and (text := as_text(*row.take("system"))):
+        messages = [Message("system", text), *messages]
+    return Chat(messages, parse_tools(*row.take("tools")), variables=_variables(row))
+
+
+def _variables(row: Fields) -> dict[str, Any]:
+    value, name = row.take("chat_template_kwargs")
+    variables = unpack(value or {}, name) or {}
+    check_variables(variables, name)
+    return {key: value for key, value in variables.items() if value is not None}
 
 
 def _answer(row: Fields, field: str) -> list[Message]:
     value, name = row.take(field)
     if _holds_messages(row, value):
-        return parse_messages(value, name)
+        return parse_messages(value, name, row.findings)
     is_number = type(value) is float and math.isfinite(value)
-    return [{"role": "assistant", "content": str(value) if is_number else as_text(value, name)}]
+    return [Message("assistant", str(value) if is_number else as_text(value, name))]
 
 
 def _answered(row: Fields, field: str, has_template: bool) -> Example:
@@ -207,34 +242,48 @@ def _answered(row: Fields, field: str, has_template: bool) -> Example:
         return _chat(row, answer)
     chat = _context(row)
     if not has_template and _is_bare(row) and not _holds_messages(row, row.peek(field)[0]):
-        return Text(chat.messages[0]["content"], answer[0]["content"])
-    trains_all = field == "completion" and ("history" in row or "messages" in row)
-    return Chat(chat.messages + answer, chat.tools, 0 if trains_all else len(chat.messages))
+        return Text(chat.messages[0].content, answer[0].content)
+    return chat._replace(messages=chat.messages + answer, context=len(chat.messages))
+
+
+def _with_other_ending(row: Fields) -> tuple[Chat, Chat] | None:
+    """`messages` is the chosen side, and `rejected` replaces all that follows the last user message."""
+    chosen, rejected = _context(row), _answer(row, "rejected")
+    if chosen.messages[-1].role != "assistant":
+        return None
+    if _is_whole(rejected):
+        return _split_chats(chosen, _chat(row, rejected))
+    asked = max((i + 1 for i, message in enumerate(chosen.messages) if message.role == "user"), default=0)
+    if not asked:
+        raise RowError("the pair has no prompt, since `messages` has no user message.")
+    chosen = chosen._replace(context=asked)
+    return chosen, chosen._replace(messages=chosen.messages[:asked] + rejected)
 
 
 def _split_chats(chosen: Chat, rejected: Chat) -> tuple[Chat, Chat]:
     shared, most = 0, min(len(chosen.messages), len(rejected.messages)) - 1
-    while shared < most and chosen.messages[shared] == rejected.messages[shared]:
+    while shared < most and chosen.messages[shared].says_the_same(rejected.messages[shared]):
         shared += 1
-    if not shared or any(side.messages[shared]["role"] != "assistant" for side in (chosen, rejected)):
+    if not shared or any(side.messages[shared].role != "assistant" for side in (chosen, rejected)):
         raise RowError("`chosen` and `rejected` must be the same conversation until an assistant's turn.")
     return chosen._replace(context=shared), rejected._replace(context=shared)
 
 
 def _is_whole(answer: list[Message]) -> bool:
     """Whether an answer's column holds the conversation from its start."""
-    return answer[0]["role"] != "assistant"
+    return answer[0].role != "assistant"
 
 
 def _continues(row: Fields, answer: list[Message]) -> bool:
     """Whether `answer` follows the row's prompt, though it opens with a turn that is not an assistant's."""
-    if answer[0]["role"] == "tool":
+    if answer[0].role == "tool":
         return True
     value, name = row.peek("messages" if "messages" in row else "prompt")
-    if answer[0]["role"] != "user" or not ("messages" in row or _holds_messages(row, value)):
+    if answer[0].role != "user" or not ("messages" in row or _holds_messages(row, value)):
         return False
-    prompt = parse_messages(value.get("messages", value) if isinstance(value, dict) else value, name)
-    return all(message["content"].strip() != answer[0]["content"].strip() for message in prompt)
+    listed = value.get("messages", value) if isinstance(value, dict) else value
+    prompt = parse_messages(listed, name, Findings(row.findings.ignored))
+    return all(message.content.strip() != answer[0].content.strip() for message in prompt)
 
 
 def _is_bare(row: Fields) -> bool:

@@ -13,10 +13,11 @@ import tokenizers
 
 from odc.data.cache import cached, file_identity
 from odc.data.columns import is_column, mapped_fields
-from odc.data.dataset import Dataset, Kind, Pair, Prompt, Report, Sample, write_dataset
+from odc.data.dataset import Dataset, Kept, Kind, Pair, Prompt, Sample, write_dataset
 from odc.data.encode import Encoded, Encoder
 from odc.data.files import find_files, read_rows
 from odc.data.options import DataOptions
+from odc.data.report import Report, printable
 from odc.data.rows import Row
 from odc.data.templates import resolve_template
 from odc.data.tokenizer import Tokenizer
@@ -26,7 +27,8 @@ from odc.errors import UsageError, suggest
 _CHUNK = 2**16
 _IN_FLIGHT = 2**21
 _MAX_THREADS = 16
-_MAX_COLUMNS_LISTED = 20
+_MAX_NAMES_LISTED = 100
+_MAX_NAME_LENGTH = 80
 _PROGRESS_S = 10.0
 
 logger = logging.getLogger("odc.data")
@@ -98,9 +100,9 @@ def load_dataset(
     def build(folder: Path) -> None:
         mapped = mapped_fields(options.columns)
         rows = (row for file in files for row in read_rows(file, lambda name: is_column(name, mapped)))
-        report = Report(options.max_length)
+        report, by_turn = Report(options.max_length), kind == "sft" and options.turns == "each"
         encoded = _in_parallel(Encoder(kind, options, tokenizer, vocab_size), rows)
-        write_dataset(folder, kind, _tally(encoded, report, path), report)
+        write_dataset(folder, kind, _tally(encoded, report, path, by_turn), report)
         if _identities(files) != identities:
             raise UsageError(
                 f"{where}: {path} changed while it was being read. Try again once it is complete."
@@ -115,6 +117,9 @@ def load_dataset(
         options.max_length,
         options.overlong,
         options.columns,
+        options.turns,
+        options.ignored_keys,
+        repr(options.chat_template_kwargs),  # A template may write its keys in their order.
         vocab_size,
         tokenizers.__version__,
     ]
@@ -135,25 +140,37 @@ def _advice(report: Report) -> str:
     return "A row needs an assistant turn, some text, or a label other than -100 after its first token."
 
 
-def _tally(
-    rows: Iterable[Encoded], report: Report, path: str
-) -> Iterator[tuple[list[Sample], dict[str, Any], str]]:
-    """Count each row in `report`, and pass on those that are kept."""
+def _tally(rows: Iterable[Encoded], report: Report, path: str, by_turn: bool) -> Iterator[Kept]:
+    """Count each row in `report`, and pass on the items that are kept."""
     logged = time.monotonic()
-    for row in rows:
-        report.rows += 1
-        report.longest = max(report.longest, row.length)
-        for name, count in row.counts.items():
-            setattr(report, name, getattr(report, name) + count)
-        for listed, names in ((report.columns, row.used), (report.unused_columns, row.unused)):
-            listed += [name for name in names if name not in listed][: _MAX_COLUMNS_LISTED - len(listed)]
-        if row.samples:
-            for note in sorted(row.notes):
+    for number, row in enumerate(rows, 1):
+        report.conversations += by_turn
+        _list_names(report.columns, row.used)
+        _list_names(report.unused_columns, row.unused)
+        _list_names(report.unused_keys, row.findings.unused_keys)
+        starts_row = True
+        for item in row.items:
+            report.rows += 1
+            report.longest = max(report.longest, item.length)
+            for name in item.counts:
+                setattr(report, name, getattr(report, name) + 1)
+            if item.samples:
+                yield Kept(item.samples, row.extras, row.place, starts_row)
+                starts_row = False
+        if not starts_row:
+            for note, example in sorted(row.findings.notes.items()):
                 report.notes[note] = report.notes.get(note, 0) + 1
-            yield row.samples, row.extras, row.place
+                if example:
+                    report.examples.setdefault(note, f"{row.place}: {example}")
         if time.monotonic() - logged >= _PROGRESS_S:
             logged = time.monotonic()
-            logger.info("Tokenizing %s: %d rows so far", path, report.rows)
+            logger.info("Tokenizing %s: %d rows so far", printable(path), number)
+
+
+def _list_names(listed: list[str], names: list[str]) -> None:
+    for name in names:
+        if len(listed) <= _MAX_NAMES_LISTED and name[:_MAX_NAME_LENGTH] not in listed:
+            listed.append(name[:_MAX_NAME_LENGTH] if len(listed) < _MAX_NAMES_LISTED else "and more")
 
 
 def _in_parallel(encode: Encoder, rows: Iterator[Row]) -> Iterator[Encoded]:

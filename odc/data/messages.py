@@ -1,133 +1,209 @@
-"""Brings the many spellings of a conversation to the one that chat templates expect."""
+"""Brings the many spellings of a conversation to one list of messages."""
 
-import json
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from odc.data.keys import Findings, is_switch, read_switches, refuse_if_meaningful
+from odc.data.parts import Call, Part, as_text, read_call, read_parts, read_result
 from odc.data.rows import RowError, brief, unpack
 from odc.errors import suggest
-
-Message = dict[str, Any]
-"""`role` and a string `content`; perhaps `tool_calls`, `reasoning_content`, `weight` and other keys."""
 
 _ROLES = {
     **{role: role for role in ("system", "developer", "user", "assistant", "tool")},
     "human": "user",
-    **dict.fromkeys(("gpt", "chatgpt", "model", "bot", "function_call"), "assistant"),
-    **dict.fromkeys(("observation", "function", "function_response", "ipython"), "tool"),
+    **dict.fromkeys(("gpt", "chatgpt", "model", "bot", "function_call", "tool_call"), "assistant"),
+    **dict.fromkeys(("observation", "function", "function_response", "tool_response", "ipython"), "tool"),
 }
 _KEYS = {
+    **{key: key for key in ("role", "content", "tool_calls", "function_call")},
     "from": "role",
     "value": "content",
-    "reasoning": "reasoning_content",
-    "thinking": "reasoning_content",
+    **dict.fromkeys(("reasoning_content", "reasoning", "thinking"), "reasoning"),
 }
-_TRAIN_FLAGS = ("train", "training", "loss")  # As true or false, these are other trainers' `weight`.
 
 
-def parse_messages(value: Any, name: str) -> list[Message]:
+@dataclass(slots=True)
+class Message:
+    role: str
+    content: str
+    reasoning: str = ""
+    calls: list[Call] = field(default_factory=list)
+    parts: list[Part] = field(default_factory=list)
+    """If it came as a list of parts, the pieces of `content` and `reasoning` in their order."""
+    trained: bool | None = None
+    """None unless it has a switch."""
+    others: dict[str, Any] = field(default_factory=dict)
+    """The keys that only the template may read."""
+    calls_may_be_text: bool = False
+    """Whether its calls came as the text of messages with the role `tool_call`."""
+
+    def says_the_same(self, other: "Message") -> bool:
+        return replace(self, parts=[]) == replace(other, parts=[])
+
+    def as_parts(self) -> list[Part]:
+        if self.parts:
+            return self.parts
+        return [Part(self.reasoning, True)] * bool(self.reasoning) + [Part(self.content)] * bool(self.content)
+
+
+def parse_messages(value: Any, name: str, findings: Findings) -> list[Message]:
     """The messages in the column `name`: a list of them, or one."""
     value = unpack(value, name)
     if isinstance(value, dict):
         value = [value]
     if not isinstance(value, list) or not value:
         raise RowError(f"{name} must be a list of one or more messages, got {brief(value)}.")
-    return [_message(each, f"{name}[{index}]") for index, each in enumerate(value)]
+    messages: list[Message] = []
+    only_thought = False
+    for index, item in enumerate(value):
+        place = f"{name}[{index}]"
+        if not isinstance(item, dict):
+            raise RowError(f"{place} must be an object with `role` and `content`, got {brief(item)}.")
+        # ms-swift and OpenAI's Responses give one turn's reasoning, text and calls as separate items.
+        is_call = item.get("role") == "tool_call" or item.get("type") == "function_call"
+        for given in _as_messages(item):
+            message = _message(given, place, findings)
+            if (is_call or only_thought) and messages and messages[-1].role == message.role == "assistant":
+                _join(messages[-1], message, place)
+            else:
+                messages.append(message)
+        only_thought = item.get("type") == "reasoning"
+    _check_switches(messages, name, findings)
+    return messages
 
 
-def _message(given: Any, name: str) -> Message:
-    if not isinstance(given, dict):
-        raise RowError(f"{name} must be an object with `role` and `content`, got {brief(given)}.")
-    message: Message = {}
-    for spelling, value in given.items():
-        key: str = spelling.strip().lower()
-        key = "weight" if key in _TRAIN_FLAGS and isinstance(value, bool) else _KEYS.get(key, key)
-        if value is not None and message.setdefault(key, value) != value:
-            raise RowError(f"{name} gives its {key} twice, with different values.")
-    if "role" not in message:
+def _as_messages(item: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """Rewrite an item of OpenAI's Responses, or a message with Anthropic's tool results, as messages."""
+    kind, content = item.get("type"), item.get("content")
+    if kind is None and not isinstance(content, list):
+        yield item
+        return
+    rest = {key: value for key, value in item.items() if key != "type"}
+    if kind == "function_call" and "name" in item:
+        call = {key: rest.pop(key) for key in ("call_id", "name", "arguments") if key in rest}
+        yield {"role": "assistant", **rest, "tool_calls": [call]}
+    elif kind == "function_call_output":
+        link, output = rest.pop("call_id", None), rest.pop("output", "")
+        yield {"role": "tool", "tool_call_id": link, "content": output, **rest}
+    elif kind == "reasoning" and "role" not in item:
+        thought = rest.pop("content", None) or rest.pop("summary", None) or []
+        parts = [{"type": "reasoning", "text": thought}] if isinstance(thought, str) else thought
+        yield {**rest, "role": "assistant", "content": parts}
+    elif isinstance(content, list) and item.get("role") == "user" and any(map(_is_result, content)):
+        for part in filter(_is_result, content):
+            result = {key: value for key, value in part.items() if key not in ("type", "tool_use_id")}
+            link = {"role": "tool", "tool_call_id": part.get("tool_use_id"), "content": ""}
+            yield rest | link | result
+        if said := [part for part in content if not _is_result(part)]:
+            yield {**rest, "content": said}
+    else:
+        yield rest if kind == "message" else item
+
+
+def _is_result(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") == "tool_result"
+
+
+def _message(given: dict[str, Any], name: str, findings: Findings) -> Message:
+    known, switches, others = _sort_keys(given, name, findings)
+    if "role" not in known:
         raise RowError(f"{name} has no `role`. Its keys are {brief(list(given))}.")
-    spelled = str(message["role"]).strip().lower()
+    spelled = str(known["role"]).strip().lower()
     if spelled not in _ROLES:
-        raise RowError(f"{name} has the unknown role {brief(message['role'])}. {suggest(spelled, _ROLES)}")
-    message["role"] = _ROLES[spelled]
+        raise RowError(f"{name} has the unknown role {brief(known['role'])}. {suggest(spelled, _ROLES)}")
+    message = Message(_ROLES[spelled], "", known.get("reasoning", ""), others=others)
+    if not isinstance(message.reasoning, str):
+        raise RowError(f"{name}: reasoning must be text, got {brief(message.reasoning)}.")
 
-    calls = message.pop("tool_calls", None) or message.pop("function_call", None)
-    if spelled == "function_call":
-        calls = calls or message.pop("content", None)
+    calls = known.get("tool_calls") or known.pop("function_call", None)
+    if known.get("function_call"):
+        findings.unused_keys.append("function_call")
+    if spelled in ("function_call", "tool_call"):
+        calls = calls or known.pop("content", None)
+        message.calls_may_be_text = spelled == "tool_call"
     if calls := unpack(calls or None, f"{name}.tool_calls"):
-        if message["role"] != "assistant":
-            raise RowError(
-                f"{name} has tool calls, but its role is {spelled}. Only an assistant calls tools."
-            )
-        message["tool_calls"] = [
-            _call(call, name) for call in (calls if isinstance(calls, list) else [calls])
-        ]
-    elif "content" not in message and not (message["role"] == "tool" and "content" in given):
+        listed = calls if isinstance(calls, list) else [calls]
+        message.calls = [read_call(call, name, findings) for call in listed]
+    elif "content" not in known and not (message.role == "tool" and "content" in given):
         raise RowError(f"{name} has neither `content` nor `tool_calls`.")
+    _read_content(message, known.get("content", ""), name, findings)
+    if message.calls and message.role != "assistant":
+        raise RowError(f"{name} has tool calls, but its role is {spelled}. Only an assistant calls tools.")
 
-    _flatten_content(message, name)
-    if not isinstance(message.get("reasoning_content", ""), str):
-        raise RowError(f"{name}: reasoning must be text, got {brief(message['reasoning_content'])}.")
-    if reasoning := message.pop("reasoning_content", None):
-        message.update(reasoning_content=reasoning, thinking=reasoning)  # Templates know it by either name.
-    if message.get("weight", 1) not in (0, 1):
-        raise RowError(f"{name}.weight must be 0 or 1, got {brief(message['weight'])}.")
+    if switches:
+        if len(switches) > 1 and type(switches.get("loss")) is float:  # Beside a switch, it is a measurement.
+            del switches["loss"]
+            findings.unused_keys.append("loss")
+        message.trained = read_switches(switches, name)
+    if message.trained is False and any(part.trained for part in message.parts):
+        raise RowError(f"{name} is switched off, but one of its parts is switched on. Switch only its parts.")
+    if message.parts and not message.calls and all(part.trained is False for part in message.parts):
+        message.trained = False
     return message
 
 
-def _flatten_content(message: Message, name: str) -> None:
-    content = message.get("content", "")
-    is_parts = isinstance(content, list) and all(
-        isinstance(part, str) or (isinstance(part, dict) and "type" in part) for part in content
-    )
-    if message["role"] == "tool" and not isinstance(content, str) and not _are_text_parts(content):
-        content = json.dumps(content, ensure_ascii=False, default=str)
-    elif is_parts:
-        texts = []
-        for part in content:
-            kind = "text" if isinstance(part, str) else part["type"]
-            text = part if isinstance(part, str) else part.get("text", part.get("thinking"))
-            if kind in ("thinking", "reasoning") and isinstance(text, str):
-                message["reasoning_content"] = f"{message.get('reasoning_content', '')}{text}"
-            elif kind in ("text", "input_text", "output_text") and isinstance(text, str):
-                texts.append(text)
-            else:
-                raise RowError(f"{name} has a part of type {brief(kind)} with no text. Only text is trained.")
-        content = "".join(texts)
-    message["content"] = as_text(content, f"{name}.content")
+def _sort_keys(given: dict[str, Any], name: str, findings: Findings) -> tuple[dict[str, Any], ...]:
+    """A message's known keys by their main names, its switches, and its other keys."""
+    known: dict[str, Any] = {}
+    switches, others = {}, {}
+    for spelling, value in given.items():
+        if value is None:
+            continue
+        if findings.ignores(spelling):
+            findings.unused_keys.append(spelling)
+        elif key := _KEYS.get(spelling.strip().lower()):
+            if known.setdefault(key, value) != value:
+                raise RowError(f"{name} gives its {key} twice, with different values.")
+        elif is_switch(spelling):
+            switches[spelling] = value
+        else:
+            refuse_if_meaningful(spelling, value, name)
+            others[spelling] = value
+    return known, switches, others
 
 
-def _are_text_parts(content: Any) -> bool:
-    return (
-        isinstance(content, list)
-        and bool(content)
-        and all(isinstance(part, dict) and part.get("type") == "text" for part in content)
-    )
+def _read_content(message: Message, content: Any, name: str, findings: Findings) -> None:
+    if message.role == "tool":
+        content = read_result(content, name)
+    if not isinstance(content, list):
+        message.content = as_text(content, f"{name}.content")
+        return
+    parts, calls = read_parts(content, name, findings)
+    message.calls += calls
+    _set_parts(message, message.as_parts() + parts)
 
 
-def as_text(value: Any, name: str) -> str:
-    """Text as it is. Whole numbers are taken too, since exporters turn the answer "18" into one."""
-    if isinstance(value, str) or type(value) is int:
-        return str(value)
-    raise RowError(f"{name} must be text, got {brief(value)}.")
+def _set_parts(message: Message, parts: list[Part]) -> None:
+    message.parts = parts
+    message.content = "".join(part.text for part in parts if not part.is_reasoning)
+    message.reasoning = "".join(part.text for part in parts if part.is_reasoning)
 
 
-def _call(call: Any, name: str) -> dict[str, Any]:
-    function = (call.get("function") or call) if isinstance(call, dict) else None
-    if not isinstance(function, dict) or not isinstance(function.get("name"), str) or not function["name"]:
-        raise RowError(f"{name} has a tool call without a function name: {brief(call)}.")
-    given = function.get("arguments", function.get("parameters"))
-    arguments = unpack(given or {}, f"{name}: `arguments` of {function['name']}")
-    if not isinstance(arguments, dict):
-        raise RowError(f"{name}: `arguments` of {function['name']} must be an object, got {brief(given)}.")
-    identity = {"id": call["id"]} if call.get("id") is not None else {}
-    return {**identity, "type": "function", "function": {"name": function["name"], "arguments": arguments}}
+def _join(turn: Message, more: Message, name: str) -> None:
+    if (turn.trained is False) != (more.trained is False):
+        raise RowError(
+            f"{name} and the item before it make one turn, but only one of them is switched off. "
+            "Give both the same switch."
+        )
+    if parts := more.as_parts():
+        _set_parts(turn, turn.as_parts() + parts)
+    turn.calls += more.calls
+    turn.calls_may_be_text |= more.calls_may_be_text
+    turn.others |= more.others
 
 
-def parse_tools(value: Any, name: str) -> list[dict[str, Any]] | None:
-    """Tool definitions, each as `{"type": "function", "function": ...}`."""
-    tools = unpack(value or None, name)
-    if not tools:
-        return None
-    if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
-        raise RowError(f"{name} must be a list of tool definitions, got {brief(tools)}.")
-    return [{"type": "function", "function": tool.get("function", tool)} for tool in tools]
+def _check_switches(messages: list[Message], name: str, findings: Findings) -> None:
+    """Some trainers would train a user's or a tool's message that is switched on."""
+    for index, message in enumerate(messages):
+        if message.role != "assistant" and (message.trained or any(part.trained for part in message.parts)):
+            # An exporter that fills in a default gives every message a switch, and turns no prompt off.
+            if not all(
+                each.trained or (each.role == "assistant" and each.trained is False) for each in messages
+            ):
+                raise RowError(
+                    f"{name}[{index}] is switched on, but its role is {message.role}, and only an "
+                    "assistant's turns are trained. Remove the switch, or give the row as `text`."
+                )
+            findings.note("with a switch on every message, though only the assistant's are trained")
+            return

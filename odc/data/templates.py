@@ -1,7 +1,9 @@
-"""The built-in chat templates, and the meaning of `data.chat_template`."""
+"""The built-in chat templates, and the meaning of `data.chat_template` and its variables."""
 
 from pathlib import Path
+from typing import Any
 
+from odc.data.rows import RowError, brief
 from odc.errors import UsageError
 
 # Tools are written in the Hermes convention, which inference servers can parse.
@@ -39,6 +41,16 @@ _PLAIN = r"""{%- macro header(role) %}{{ role | capitalize ~ ':\n' }}{% endmacro
 {%- set answer_end, other_end = eos_token ~ '\n\n', '\n\n' -%}"""
 
 _BUILT_IN = {"chatml": _CHATML + _BODY, "plain": _PLAIN + _BODY, "none": None}
+# These are arguments of transformers' rendering, which follow from the row.
+_RESERVED = (
+    "messages",
+    "conversations",
+    "tools",
+    "chat_template",
+    "add_generation_prompt",
+    "continue_final_message",
+    "return_assistant_tokens_mask",
+)
 
 
 def resolve_template(choice: str) -> str | None:
@@ -57,3 +69,10 @@ def resolve_template(choice: str) -> str | None:
     if choice.endswith(".json") or ("{{" not in source and "{%" not in source):
         raise UsageError(f"data.chat_template: {choice} must hold a Jinja template and nothing else.")
     return source
+
+
+def check_variables(variables: Any, name: str) -> None:
+    if not isinstance(variables, dict):
+        raise RowError(f"{name} must be an object of the template's variables, got {brief(variables)}.")
+    if reserved := [key for key in _RESERVED if key in variables]:
+        raise RowError(f"{name} cannot set `{reserved[0]}`, which follows from each row. Remove it.")

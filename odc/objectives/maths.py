@@ -1,5 +1,8 @@
 """The built-in reward: whether a maths answer is right."""
 
+import ast
+import contextlib
+import json
 import math
 import re
 from dataclasses import dataclass
@@ -26,6 +29,7 @@ _UNITS = re.compile(r"(\s+[A-Za-z]{2,})*\s*\.?")
 _TEXT_UNIT = re.compile(r"\\(?:text|mbox)\{[A-Za-z/ ]+\}(?:\^[23]|\^\{[23]\})?\s*\.?$")
 _WORD = re.compile(r"(?<!\S)[^\W\d_]{2,}(?=[,.:]?(?:\s|$))")
 _MOST_WORDS = 10  # A ground truth with more is an explanation, which no answer would repeat to the letter.
+_MOST_CHARACTERS = 10_000  # Of a list of accepted answers.
 _MOST_DIGITS = 1000  # Python refuses to read far longer integers.
 
 
@@ -50,12 +54,12 @@ class Math(Reward):
         if tokenizer is None:
             raise UsageError("objective.reward=math reads text. Set model.tokenizer.")
         is_number = type(truth) is int or (type(truth) is float and math.isfinite(truth))
-        if not (is_number or isinstance(truth, str)) or _expected(truth) == "":
+        if not (is_number or isinstance(truth, str)) or not _can_be_met(truth):
             raise UsageError(
                 f"objective.reward=math needs a ground truth, as text or a number, and got {brief(truth)}. "
                 "Name its column with data.columns.ground_truth."
             )
-        if len(_WORD.findall(_final(truth))) > _MOST_WORDS:
+        if all(len(_WORD.findall(_final(each))) > _MOST_WORDS for each in _alternatives(truth) or [truth]):
             raise UsageError(
                 f"the ground truth {brief(truth)} is prose, with no short result in \\boxed{{}} or after "
                 "####, so objective.reward=math would give every answer 0. Name the result's column with "
@@ -64,7 +68,43 @@ class Math(Reward):
 
 
 def is_right(text: str, truth: str | float) -> bool:
-    expected = _expected(truth)
+    return any(_equals(text, _expected(each)) for each in (truth, *_alternatives(truth)))
+
+
+def _can_be_met(truth: object) -> bool:
+    written = _written_value(truth)
+    if isinstance(written, dict) and written:
+        return False
+    return any(_expected(each) != "" for each in _alternatives(truth) or [truth])
+
+
+def _alternatives(truth: object) -> list[str | float]:
+    """The accepted answers in text such as `["7", "seven"]`. Several bare numbers are an interval instead."""
+    written = _written_value(truth)
+    if isinstance(written, str):
+        return [written]
+    if not isinstance(written, list):
+        return []
+    is_one_number = len(written) == 1 and type(written[0]) in (int, float)
+    return written if is_one_number or all(isinstance(each, str) for each in written) else []
+
+
+def _written_value(truth: object) -> object:
+    """The value of a ground truth that an exporter wrote as JSON or as a Python literal, or None."""
+    text = truth.strip() if isinstance(truth, str) else ""
+    if len(text) > _MOST_CHARACTERS or not text.startswith(("[", '"', '{"', "{'")):
+        return None
+    # Exporters escape backslashes, but people do not, and "\frac" would then hold a form feed.
+    text = re.sub(r"""\\(u[0-9a-fA-F]{4}|[\\"'/])|\\""", lambda match: match[0] if match[1] else "\\\\", text)
+    for parse in (json.loads, ast.literal_eval):
+        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return parse(text)
+    return None
+
+
+def _equals(text: str, expected: Fraction | str) -> bool:
+    if expected == "":
+        return False
     if (boxed := _boxed(text)) is not None:
         return _value(boxed) == expected
     marked = _after_hashes(text)

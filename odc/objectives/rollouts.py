@@ -14,6 +14,7 @@ import numpy as np
 from odc.data import IGNORE, DataOptions, Dataset, Prompt, Sample, Tokenizer
 from odc.data.columns import Fields, is_column, mapped_fields
 from odc.data.files import find_files, read_rows
+from odc.data.keys import words
 from odc.data.rows import RowError, brief
 from odc.errors import UsageError
 from odc.models import Rollout, Sampler
@@ -47,7 +48,7 @@ def holds_rollouts(data: DataOptions) -> bool:
     if row is None:
         return False
     try:
-        fields = Fields(row, mapped)
+        fields = Fields(row, mapped, frozenset(map(words, data.ignored_keys)))
     except RowError as error:
         raise UsageError(f"{row.place}: {error}") from None
     missing = [column for column in _ROLLOUT_COLUMNS if column not in fields]
@@ -69,14 +70,18 @@ class Recorded:
 
     def __init__(self, dataset: Dataset[Sample], where: str, scale: bool) -> None:
         numbers: dict[str, int] = {}
-        rewards, groups = np.zeros(len(dataset)), np.zeros(len(dataset), np.int64)
-        for row in range(len(dataset)):
-            extras = dataset.extras(row)
+        # A rollout counts once in its group, though `data.turns=each` makes several samples of it.
+        firsts = np.flatnonzero(dataset.starts_row).tolist()
+        rewards, groups = np.zeros(len(firsts)), np.zeros(len(firsts), np.int64)
+        for row, first in enumerate(firsts):
+            extras = dataset.extras(first)
             if missing := [column for column in _ROLLOUT_COLUMNS if column not in extras]:
-                raise UsageError(f"{where}: {dataset.place(row)} {_lacks(missing[0])}")
+                raise UsageError(f"{where}: {dataset.place(first)} {_lacks(missing[0])}")
             rewards[row] = extras["reward"]
             groups[row] = numbers.setdefault(json.dumps(extras["group"], sort_keys=True), len(numbers))
-        self._dataset, self.scored = dataset, Scored.of(rewards, groups, scale)
+        rows = np.cumsum(dataset.starts_row) - 1
+        self._dataset = dataset
+        self.scored = Scored(*(array[rows] for array in Scored.of(rewards, groups, scale)))
 
     def experience(self, rows: Sequence[int]) -> Experience:
         scored = Scored(*(array[list(rows)] for array in self.scored))

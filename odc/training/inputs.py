@@ -48,7 +48,7 @@ def load_inputs(config: Config) -> Inputs:
     dataset = load(data.path, "data.path")
     held_out = None if data.eval_path is None else load(data.eval_path, "data.eval_path")
     rows_per_step = objective.rows_per_step(kind, train.global_batch_size)
-    batches = Batches(len(dataset), rows_per_step, train.seed, data.shuffle)
+    batches = Batches(len(dataset), rows_per_step, train.seed, data.shuffle, dataset.starts_row)
     task = Task(source, model, tokenizer, dataset, held_out, batches, train.seed)
     objective.check(task)
     steps = train.steps or max(1, math.ceil(round((train.epochs or 1) * batches.steps_per_epoch, 6)))

@@ -1,0 +1,131 @@
+"""Judges the keys that no layout reads, so that none of them changes the meaning of a row unnoticed.
+
+Trainers have many names for a loss mask, so a key is judged by the words in its name and the shape of its
+value. A switch, such as `loss_weight`, is honoured. Any other key that may be a mask or a weight is refused,
+and so are media. All the rest are named in the report.
+"""
+
+import functools
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+from odc.data.rows import RowError, brief
+
+# Under all of these names, 1 means trained. That is not so for `mask`, `masked` or `mask_loss`.
+_SWITCH = re.compile(
+    r"((is|do|should|compute|use|step|sample|turn|message)_)?"
+    r"(weight|loss|train|training|trainable|learn)(_(mask|weight|scale))?"
+)
+_MASK = re.compile(
+    r"(^|_)(un|no|non)?(mask|weight|loss|train|learn|supervis|ignor|skip|exclud|grads?(_|$)|gradient)"
+)
+# As the names of columns, these words usually mean something else.
+_MASK_IN_MESSAGE = re.compile(r"(^|_)(label|target|includ|keep|enabl|disabl|activ|frozen|freeze|omit)")
+_MEDIA = re.compile(
+    r"((input|output|source|chosen|rejected)_)?"
+    r"(image|img|picture|photo|screenshot|video|audio|speech_file|wav|media|pixel_value|multi_modal)s?"
+    r"(_(url|uri|path|file|filename|bytes|base64|data|list|input|video|grid_thw)s?)?"
+)
+_NUMBER = re.compile(r"-?\d+(\.\d*)?([eE][-+]?\d+)?")
+_TRUTH = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
+
+
+@dataclass
+class Findings:
+    """What the report is to say of one row."""
+
+    ignored: frozenset[str] = frozenset()
+    """The `words` of each of `data.ignored_keys`."""
+    notes: dict[str, str] = field(default_factory=dict)
+    """Each note, with an example and the remedy if it has them."""
+    unused_keys: list[str] = field(default_factory=list)
+
+    def note(self, what: str, example: str = "") -> None:
+        self.notes.setdefault(what, example)
+
+    def ignores(self, key: str) -> bool:
+        return bool(self.ignored) and words(key) in self.ignored
+
+    def pass_over(self, key: str, value: Any, owner: str) -> None:
+        """Report a key inside a column that nothing reads, unless it has to be refused."""
+        if value is not None:
+            if not self.ignores(key):
+                refuse_if_meaningful(key, value, owner)
+            self.unused_keys.append(key)
+
+
+@functools.lru_cache(maxsize=1024)
+def words(key: str) -> str:
+    """Makes "lossMask", "Loss mask" and "loss_mask_2" one name."""
+    return "_".join(re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|(?<=base)64|[^\x00-\x7f]+", key)).lower()
+
+
+def is_switch(key: str) -> bool:
+    return _SWITCH.fullmatch(words(key)) is not None
+
+
+def as_number(value: Any) -> float | None:
+    """A number or a truth value, also as the text that a table's cell holds."""
+    if isinstance(value, str):
+        return float(value) if _NUMBER.fullmatch(value.strip()) else _TRUTH.get(value.strip().lower())
+    return value if isinstance(value, int | float) else None
+
+
+def read_switches(switches: dict[str, Any], owner: str) -> bool | None:
+    """Whether the switches of a row, a message or a part leave it trained. None if there are none."""
+    settings = set()
+    for key, value in switches.items():
+        if as_number(value) not in (0, 1):
+            raise RowError(
+                f"{owner}: {brief(key)} must be 0 or 1, got {brief(value)}. Trained tokens all have the "
+                f"same weight. If it is no weight, {ignoring(key)}"
+            )
+        settings.add(bool(as_number(value)))
+    if len(settings) > 1:
+        raise RowError(f"{owner} is switched both on and off, by {brief(switches)}. Keep one of them.")
+    return settings.pop() if settings else None
+
+
+def refuse_media(key: str, value: Any, owner: str) -> None:
+    first = value[0] if isinstance(value, list) and value else value
+    named = _MEDIA.fullmatch(words(key)) and first and first != "[]" and as_number(first) is None
+    # The `datasets` library stores an image or a recording as its bytes and its path.
+    stored = isinstance(first, dict) and "bytes" in first and first.keys() <= {"bytes", "path"}
+    inline = isinstance(first, str) and first.startswith(("data:image/", "data:audio/", "data:video/"))
+    if named or stored or inline:
+        raise RowError(
+            f"{owner} has media under {brief(key)}, and only text is trained. Remove such rows. To train "
+            f"on the text without the media, {ignoring(key)}"
+        )
+
+
+def refuse_if_meaningful(key: str, value: Any, owner: str, *, is_column: bool = False) -> None:
+    """Refuse a key that nothing reads if it holds media, or may be a mask or a weight."""
+    refuse_media(key, value, owner)
+    name = words(key)
+    named = _MASK.search(name) or (not is_column and _MASK_IN_MESSAGE.search(name))
+    nested = not is_column and isinstance(value, dict) and any(map(is_switch, value))
+    if (named or nested) and _holds_numbers(value):
+        raise may_be_mask(key, value, owner)
+
+
+def may_be_mask(key: str, value: Any, owner: str) -> RowError:
+    return RowError(
+        f"{owner} has {brief(key)}: {brief(value)}, which may be a mask or a weight of unknown meaning. "
+        "Say what is trained with `weight` (0 or 1) on a message or a part, or with `loss_mask` beside "
+        f"input_ids. If it is neither, {ignoring(key)}"
+    )
+
+
+def ignoring(key: str) -> str:
+    """The remedy for a key that was refused by mistake."""
+    return f"set data.ignored_keys=[{key[:60]}]."
+
+
+def _holds_numbers(value: Any) -> bool:
+    if isinstance(value, dict | list):
+        return any(map(_holds_numbers, value.values() if isinstance(value, dict) else value))
+    if isinstance(value, str) and value.startswith("["):  # A list in a table's cell.
+        value = re.split(r"[,\]]", value[1:40])[0]
+    return as_number(value) is not None

@@ -1,0 +1,64 @@
+"""The account of what became of a file's rows."""
+
+import re
+from dataclasses import dataclass, field
+
+# Control codes, line and paragraph separators, overrides of the writing direction, and lone surrogates.
+_UNPRINTABLE = re.compile("[\\x00-\\x1f\\x7f-\\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str, keep: str = "") -> str:
+    """Escape the characters that a terminal would obey instead of showing, except those in `keep`."""
+    return _UNPRINTABLE.sub(lambda match: match[0] if match[0] in keep else ascii(match[0])[1:-1], text)
+
+
+@dataclass
+class Report:
+    """What became of the rows. `rows` is the sum of `kept` and the two `dropped` counts."""
+
+    max_length: int
+    rows: int = 0
+    kept: int = 0
+    truncated: int = 0
+    """Kept, and cut to `max_length`."""
+    untrained: int = 0
+    """Kept in place, though the row itself trains nothing."""
+    dropped_overlong: int = 0
+    dropped_untrained: int = 0
+    """Left without a trained token by the cut, or a pair with none on one side."""
+    tokens: int = 0
+    trained_tokens: int = 0
+    longest: int = 0
+    """The longest sample, before any was cut or dropped."""
+    columns: list[str] = field(default_factory=list)
+    unused_columns: list[str] = field(default_factory=list)
+    notes: dict[str, int] = field(default_factory=dict)
+    """Other things to know, each with the number of rows it applies to."""
+    examples: dict[str, str] = field(default_factory=dict)
+    """For some of the notes, the first case and the remedy."""
+    unused_keys: list[str] = field(default_factory=list)
+    """The keys of messages, parts and calls that neither ODC nor the template reads."""
+    conversations: int = 0
+    """Under `data.turns=each`, the rows of the file. Then `rows` and the counts of its fates are of turns."""
+
+    def findings(self) -> dict[str, int]:
+        """Everything that did not go as written, with its number of rows."""
+        counts = {
+            f"cut to {self.max_length:,} tokens": self.truncated,
+            f"dropped as longer than {self.max_length:,} tokens": self.dropped_overlong,
+            "dropped with no trained token left": self.dropped_untrained,
+            "kept with no trained token": self.untrained,
+            **self.notes,
+        }
+        return {what: count for what, count in counts.items() if count}
+
+    def __str__(self) -> str:
+        trained = f" ({self.trained_tokens:,} trained)" if self.trained_tokens else ""  # Prompts have none.
+        unit = f"turns of {self.conversations:,} rows" if self.conversations else "rows"
+        parts = [f"{self.kept:,} of {self.rows:,} {unit}, {self.tokens:,} tokens{trained}"]
+        for what, count in self.findings().items():
+            parts.append(f"{count:,} {what}" + (f" ({self.examples[what]})" if what in self.examples else ""))
+        for what, names in (("columns", self.unused_columns), ("keys in messages", self.unused_keys)):
+            if names:
+                parts.append(f"{what} not used: {', '.join(names)}")
+        return printable("; ".join(parts))
