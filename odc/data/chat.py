@@ -26,6 +26,8 @@ from odc.data.tokenizer import Tokenizer
 
 Span = tuple[int, int]
 
+_UNFINISHED_TAG = re.compile(r"<[^<>\s]{0,32}\Z")
+
 
 class Located(NamedTuple):
     """A rendered conversation."""
@@ -81,23 +83,25 @@ class ChatTemplate(Renderer):
         messages, positions = located.chat.messages, located.positions
         own = [f"{index}.{number}" for number in range(len(messages[index].calls))]
         own = sorted([*own, str(index)] if str(index) in positions else own, key=positions.__getitem__)
-        start, spans = self._start(located, index), []
+        start, spans, last_result = self._start(located, index), [], index
+        results = [each for each in _results(messages, index) if str(each) in positions]
+        inside = [each for each in results if positions[str(each)] <= positions[own[-1]]]
         for key, following in itertools.pairwise(own):
-            results = [
-                result
-                for result in _results(messages, index)
-                if positions[key] <= positions.get(str(result), -1) <= positions[following]
+            between = [
+                each for each in inside if positions[key] <= positions[str(each)] <= positions[following]
             ]
-            if results and "." in key:
-                end, resumed = self._around_results(located, index, key, results[-1])
+            if between and "." in key:
+                last_result = between[-1]
+                end, resumed = self._around_results(located, index, key, last_result)
                 spans.append((start, end))
                 start = resumed
         key = own[-1]
         if index == len(messages) - 1:
             closing = located.text[positions[key] :]
         else:
-            closing = self._closing(located, _window(located.marked, index), key)
-        end, has_stop = self._end(located.text, positions[key], closing, "." in key)
+            answered = located.marked[index + 1 : last_result + 1] if "." not in key else []
+            closing = self._closing(located, _window(located.marked, index) + answered, key)
+        end, has_stop = self._end(located, key, closing)
         if self._open_ending and not located.text.endswith(self._stop or "", 0, end):
             return self._ended_by_header(located, index, key, closing, [*spans, (start, end)])
         return Turn([*spans, (start, end)], has_stop)
@@ -114,7 +118,8 @@ class ChatTemplate(Renderer):
         probe = self._render([*marked[:index], {"role": "assistant", "content": PROBE}], chat)
         before = probe.partition(PROBE)[0]
         header = _after(before, previous) if previous else MARK.sub("", before)
-        start = anchor + len(_shared(header or "", text, anchor))
+        shared = _shared(header or "", text, anchor)
+        start = anchor + len(shared if shared == header else _UNFINISHED_TAG.sub("", shared))
         if (content := chat.messages[index].content.strip()) and str(index) in positions:
             own = positions[str(index)] - len(content)
             if own >= anchor and text.startswith(content, own):
@@ -126,8 +131,13 @@ class ChatTemplate(Renderer):
         alone = _after(self._render(marked, located.chat), key) or ""
         return _shared(alone, located.text, located.positions[key])
 
-    def _end(self, text: str, anchor: int, closing: str, is_call: bool) -> tuple[int, bool]:
-        """Where an answer ends whose last mark is at `anchor`, and whether a stop token ends it."""
+    def _end(self, located: Located, key: str, closing: str) -> tuple[int, bool]:
+        """Where an answer ends whose last mark is `key`, and whether a stop token ends it."""
+        text, anchor, quoted = located.text, located.positions[key], 0
+        index, is_call, number = key.partition(".")
+        if is_call and self._stop:  # The arguments follow the mark, and may quote the stop token.
+            arguments = located.chat.messages[int(index)].calls[int(number)]["function"]["arguments"]
+            quoted = repr(arguments).count(self._stop)
         # What the two renders share may stop inside a token, and some templates end only non-final turns.
         end = anchor + len(closing.rstrip())
         controls = [
@@ -135,8 +145,8 @@ class ChatTemplate(Renderer):
             for control in self._control.finditer(text, anchor, anchor + len(closing) + self._longest_control)
             if control.start() < end or control.start() == anchor
         ]
-        if stop := next((control for control in controls if control[0] == self._stop), None):
-            return stop.end(), True
+        if stops := [control for control in controls if control[0] == self._stop][quoted:]:
+            return stops[0].end(), True
         if controls and is_call:  # A call may hold control tokens of its own.
             return max(end, controls[-1].end()), True
         return (controls[0].end(), True) if controls else (end, False)
@@ -147,7 +157,7 @@ class ChatTemplate(Renderer):
         calls = message.calls[: int(key.partition(".")[2]) + 1]
         so_far = dataclasses.replace(message, content="", parts=[], calls=calls)
         calling = [*_window(located.marked, index)[:-1], self._spell(so_far, index)]
-        end, _ = self._end(located.text, positions[key], self._closing(located, calling, key), is_call=True)
+        end, _ = self._end(located, key, self._closing(located, calling, key))
         answered = calling + located.marked[index + 1 : last_result + 1]
         closing = self._closing(located, answered, str(last_result))
         # The text may begin like the token that would stand there without it.

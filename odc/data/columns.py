@@ -119,8 +119,9 @@ class Fields:
         """The value, or None, of a column that is no field."""
         return self._values[self._columns[name]] if name in self._columns else None
 
-    def unused(self) -> dict[str, Any]:
-        return {column: value for column, value in self._values.items() if column not in self.used}
+    def unused(self, keep: str | None = None) -> dict[str, Any]:
+        """The columns that were not taken, and the column `keep`."""
+        return {name: value for name, value in self._values.items() if name not in self.used or name == keep}
 
     def listing(self) -> str:
         """A sentence for error messages."""

@@ -113,21 +113,30 @@ def _can_follow(prompt: str, text: str, start: int) -> bool:
 
 
 def _without_parts_switched_off(located: Located, index: int, spans: list[Span]) -> list[Span]:
-    parts, text = located.chat.messages[index].parts, located.text
-    if all(part.trained is not False for part in parts):
+    if all(part.trained is not False for part in located.chat.messages[index].parts):
         return spans
+    cuts, kept = sorted(_parts_switched_off(located, index, spans[0][0], spans[-1][1])), []
+    for start, end in spans:
+        for cut_start, cut_end in cuts:
+            if start < cut_end and cut_start < end:
+                kept.append((start, cut_start))
+                start = cut_end
+        kept.append((start, end))
+    return [(start, end) for start, end in kept if start < end]
+
+
+def _parts_switched_off(located: Located, index: int, start: int, end: int) -> Iterator[Span]:
+    """Where they are in the answer that reaches from `start` to `end`."""
+    parts, text = located.chat.messages[index].parts, located.text
     # The last text ends at the message's mark, so parts are looked for from there backwards.
-    start, last = spans[0][0], spans[-1][1]
-    end = located.positions.get(str(index), last)
-    for part in reversed(
-        [each for each in parts if each.is_reasoning] + [each for each in parts if not each.is_reasoning]
-    ):
+    before = located.positions.get(str(index), end)
+    reasoning_first = sorted(parts, key=lambda part: not part.is_reasoning)
+    for part in reversed(reasoning_first):
         core = part.text.strip()
-        at = text.rfind(core, start, end)
-        if at < 0 and part.is_reasoning:  # It may stand between the texts, or after them.
-            at = text.find(core, start, last)
-        elif at >= 0:
-            end = at
+        if (at := text.rfind(core, start, before)) >= 0:
+            before = at
+        elif part.is_reasoning:  # It may stand between the texts, or after them.
+            at = text.find(core, start, end)
         if part.trained is not False or not core or (at < 0 and part.is_reasoning):
             continue
         if at < 0:
@@ -136,9 +145,6 @@ def _without_parts_switched_off(located: Located, index: int, spans: list[Span])
                 "switched off alone. Give reasoning as a part of type `thinking`."
             )
         begins = at - (len(part.text) - len(part.text.lstrip()))
-        cut = (
+        yield (
             (begins, begins + len(part.text)) if text.startswith(part.text, begins) else (at, at + len(core))
         )
-        pieces = [each for a, b in spans for each in ((a, min(b, cut[0])), (max(a, cut[1]), b))]
-        spans = [(a, b) for a, b in pieces if a < b]
-    return spans

@@ -47,6 +47,12 @@ def count_targets(labels: np.ndarray) -> int:
     return int(np.count_nonzero(labels[1:] != IGNORE))
 
 
+def label_as_truth(extras: dict[str, Any]) -> Any:
+    """A prompt's `label`, unless it is true or false, which says whether an answer is good."""
+    label = next((value for name, value in extras.items() if name.strip().lower() == "label"), None)
+    return None if isinstance(label, bool) else label
+
+
 # One entry an item: where its tokens and its extras end, and how many tokens its first sample has.
 _INDEX = np.dtype([(name, "<i8") for name in ("end", "extras_end", "first", "length", "trained")])
 _FILES: dict[str, np.dtype] = {
@@ -137,7 +143,11 @@ class Dataset(Generic[Item]):
         """A sample's `group` and `reward`, where it has them, or a prompt's other columns."""
         index = range(len(self))[index]
         ends = self._index["extras_end"]
-        return json.loads(self._extras[ends[index - 1] if index else 0 : ends[index]].tobytes() or b"{}")
+        extras = json.loads(self._extras[ends[index - 1] if index else 0 : ends[index]].tobytes() or b"{}")
+        # This is not stored, since it would change the fingerprints that checkpoints hold.
+        if extras.get("ground_truth") is None and (label := label_as_truth(extras)) is not None:
+            extras["ground_truth"] = label
+        return extras
 
     def place(self, index: int) -> str:
         """The item's file and line, for messages. It searches, so it is slow."""

@@ -20,6 +20,8 @@ _SWITCH = re.compile(
 _MASK = re.compile(
     r"(^|_)(un|no|non)?(mask|weight|loss|train|learn|supervis|ignor|skip|exclud|grads?(_|$)|gradient)"
 )
+# The last word says what a key is: a `train_id` or a `learning_rate` is no mask.
+_NO_MASK = re.compile(r"_(id|step|rate|epoch|time|date|year|at|seed|version|count|score|kg|lbs?)$")
 # As the names of columns, these words usually mean something else.
 _MASK_IN_MESSAGE = re.compile(r"(^|_)(label|target|includ|keep|enabl|disabl|activ|frozen|freeze|omit)")
 _MEDIA = re.compile(
@@ -42,7 +44,7 @@ class Findings:
     unused_keys: list[str] = field(default_factory=list)
 
     def note(self, what: str, example: str = "") -> None:
-        self.notes.setdefault(what, example)
+        self.notes[what] = self.notes.get(what) or example
 
     def ignores(self, key: str) -> bool:
         return bool(self.ignored) and words(key) in self.ignored
@@ -55,9 +57,13 @@ class Findings:
             self.unused_keys.append(key)
 
 
-@functools.lru_cache(maxsize=1024)
 def words(key: str) -> str:
     """Makes "lossMask", "Loss mask" and "loss_mask_2" one name."""
+    return _words(key[:200])
+
+
+@functools.lru_cache(maxsize=1024)
+def _words(key: str) -> str:
     return "_".join(re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|(?<=base)64|[^\x00-\x7f]+", key)).lower()
 
 
@@ -106,7 +112,7 @@ def refuse_if_meaningful(key: str, value: Any, owner: str, *, is_column: bool = 
     name = words(key)
     named = _MASK.search(name) or (not is_column and _MASK_IN_MESSAGE.search(name))
     nested = not is_column and isinstance(value, dict) and any(map(is_switch, value))
-    if (named or nested) and _holds_numbers(value):
+    if (named or nested) and not _NO_MASK.search(name) and _holds_numbers(value):
         raise may_be_mask(key, value, owner)
 
 

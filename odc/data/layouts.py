@@ -8,6 +8,7 @@ from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from odc.data.columns import Fields, fold
+from odc.data.dataset import label_as_truth
 from odc.data.keys import Findings
 from odc.data.messages import Message, parse_messages
 from odc.data.parts import as_text, parse_tools
@@ -129,7 +130,7 @@ def as_prompt(row: Fields, has_template: bool) -> tuple[Example, dict[str, Any]]
         example = Text(as_text(*row.take("text")), "")
     else:
         raise row.unrecognised("prompt, messages, text or input_ids")
-    extras = row.unused()
+    extras = row.unused(keep=row.peek("chat_template_kwargs")[1])
     others = {fold(column): value for column, value in extras.items()}
     rule = others.get("reward_model")
     truths = [
@@ -137,7 +138,8 @@ def as_prompt(row: Fields, has_template: bool) -> tuple[Example, dict[str, Any]]
         rule.get("ground_truth") if isinstance(rule, dict) else None,
         others.get("answer"),  # Ahead of a worked `solution`.
         row.peek("completion")[0],
-        None if isinstance(label := row.other("label"), bool) else label,
+        # With nothing else to choose from, `Dataset.extras` takes the label.
+        None if answer is None else label_as_truth(extras),
         answer,
     ]
     if found := [truth for truth in truths if truth is not None]:

@@ -69,7 +69,7 @@ def _check_keys(template: ChatTemplate, located: Located, findings: Findings, ge
     if not keys:
         return
 
-    def is_unused(names: Any) -> bool:
+    def is_unused(names: list[str]) -> bool:
         messages = [_without(message, names) for message in chat.messages]
         try:
             return template.render(chat._replace(messages=messages), generate) == located.text
@@ -94,7 +94,7 @@ def _other_keys(message: Message) -> list[str]:
     return [key for key in message.others if message.role != "tool" or key not in _LINKS]
 
 
-def _without(message: Message, names: Any) -> Message:
+def _without(message: Message, names: list[str]) -> Message:
     removed = set(_other_keys(message)).intersection(names)
     others = {key: value for key, value in message.others.items() if key not in removed}
     return dataclasses.replace(message, others=others) if removed else message
@@ -109,15 +109,16 @@ def check_answer(
     chat, message = located.chat, located.chat.messages[index]
     targets = "".join(located.text[start:end] for start, end in turn.spans)
     for note, said in ((_LOST_REASONING, message.reasoning), (_LOST_TEXT, message.content)):
-        if said.strip() in targets or note in findings.notes:
+        if said.strip() in targets or findings.notes.get(note):
             continue
-        kind = note == _LOST_REASONING
-        pieces = [part.text for part in message.as_parts() if part.is_reasoning == kind]
+        pieces = [part.text for part in message.as_parts() if part.is_reasoning == (note == _LOST_REASONING)]
         if lost := _first_missing(pieces, targets):
             findings.note(note, f"{brief(lost)} in message {index}. {_remedy(template, chat, index, pieces)}")
-    for call in message.calls:
-        for value in _texts(call["function"]["arguments"]):
-            if value not in targets and not all(word in targets for word in _ARGUMENT_WORD.findall(value)):
+    at = 0
+    for value in _texts([call["function"]["arguments"] for call in message.calls]):
+        for word in _ARGUMENT_WORD.findall(value):
+            # Most templates keep the order, so searching on from the last word takes linear time.
+            if (at := targets.find(word, at)) < 0 and (at := targets.find(word)) < 0:
                 example = f"{brief(value)} in message {index}. {template.advice}"
                 findings.note("with arguments of a call that the template leaves out", example)
                 return

@@ -1,17 +1,21 @@
 """Rows that were tokenized elsewhere: their ids, labels and masks."""
 
 import contextlib
+import re
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from odc.data.columns import Fields, fold
 from odc.data.dataset import IGNORE
-from odc.data.keys import ignoring, may_be_mask
+from odc.data.keys import as_number, ignoring, may_be_mask, words
 from odc.data.rows import RowError, brief, unpack
 
 # Tokenizers write these, and they say nothing about what is trained.
 FROM_TOKENIZERS = ("attention_mask", "special_tokens_mask", "token_type_ids")
+_ANSWER_START = re.compile(
+    r"(^|_)(prompt|prefix|context|source|response|completion|answer|target)_(len|start|tokens)"
+)
 
 
 class Ids(NamedTuple):
@@ -35,6 +39,8 @@ def read_ids(row: Fields, as_prompt: bool = False) -> Ids:
         for name, value in row.unused().items():
             if fold(name) not in FROM_TOKENIZERS and not row.findings.ignores(name):
                 _refuse_structure(name, value, real, row.typed)
+                if _ANSWER_START.search(words(name)) and as_number(value) and IGNORE not in labels:
+                    raise may_be_mask(name, value, "the row")
     if not real.any():
         raise RowError("input_ids holds no token.")
     return Ids(ids[real], labels[real])

@@ -46,3 +46,21 @@ def test_pairs_and_prompts(printed):
     assert '"ground_truth": "42"' in printed(rows, kind="prompts")
     assert "trained" not in printed(rows, kind="prompts")
     assert json.loads(printed(rows, True, "prompts"))["ground_truth"] == "42"
+
+
+def test_names_and_examples_from_the_file_stay_text(printed):
+    hostile = "[/bold]\x1b]0;x\x07\n\u202e:smile:$x$"
+    messages = turns("a", "b")
+    messages[1] |= {f"k{hostile}": "v", "reasoning_content": "[red]\x9bso"}
+    out = printed([{"messages": messages, hostile: "v"}])
+    shown = "[/bold]\\x1b]0;x\\x07\\n\\u202e:smile:$x$"
+    assert f"Columns not used: {shown}\n" in out
+    assert f"Keys in messages not used: k{shown}\n" in out
+    assert ": '[red]\\x9bso' in message 1." in out
+    assert not set(out) & set("\x1b\x07\x9b\u202e")
+
+
+def test_turns_are_counted_beside_rows(printed):
+    assert "Rows: 1 read. Their turns: 2 read, 2 kept" in printed(
+        [{"messages": turns(*"abcd")}], turns="each"
+    )

@@ -14,7 +14,7 @@ SENTENCES = ["The capital is Paris", "The capital is Rome", "Hello there, user a
 
 
 @functools.cache
-def byte_level(bos=False):
+def byte_level(bos=False, merges=True):
     backend = tokenizers.Tokenizer(models.BPE())
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = decoders.ByteLevel()
@@ -23,7 +23,7 @@ def byte_level(bos=False):
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
-    backend.train_from_iterator(SENTENCES, trainer)
+    backend.train_from_iterator(SENTENCES if merges else [], trainer)
     backend.post_processor = (
         processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
         if bos

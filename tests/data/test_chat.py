@@ -91,7 +91,7 @@ def test_no_bos_is_added_to_a_template_without_one(load):
 def test_turns_that_are_not_trained(load, tokenizer, flag):
     messages = turns("a", "yes", "b", "no", "unanswered")
     messages[1] |= flag
-    messages[3] |= {"train": True, "loss": 0.0}  # A number under `loss` is no flag.
+    messages[3] |= {"train": True, "loss": 0.0}  # Beside a switch, this is a measurement.
     assert targets(tokenizer, load([{"messages": messages}])[0]) == ["no" + END]
 
 

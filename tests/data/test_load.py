@@ -8,7 +8,7 @@ import filelock
 import numpy as np
 import pytest
 
-from odc.data import IGNORE, Batches, cache
+from odc.data import IGNORE, Batches, Tokenizer, cache, tokenizing
 from odc.data import load as loading
 from odc.errors import UsageError
 from tests.data.helpers import byte_level, tokenizer_of, turns
@@ -67,6 +67,30 @@ def test_rows_keep_their_order_and_memory_does_not_grow_with_the_file(load, tmp_
     tracemalloc.stop()
     assert [sample.input_ids[0] for sample in dataset] == list(range(2000))
     assert peak < (tmp_path / "big.jsonl").stat().st_size / 4
+
+
+@pytest.mark.parametrize("max_length", [40, 1500])
+@pytest.mark.parametrize("layout", [lambda text: {"text": text}, lambda text: {"messages": turns("a", text)}])
+def test_only_the_start_of_a_very_long_text_is_tokenized(load, tmp_path, monkeypatch, layout, max_length):
+    rows = [layout("The capital is Paris, \u00e9\u65e5 " * 4000), {"messages": turns("yes " * 30_000, "no")}]
+    whole = load(rows, max_length=max_length, cache_dir=str(tmp_path / "whole"))
+    sizes, encode = [], Tokenizer.encode
+    monkeypatch.setattr(
+        Tokenizer, "encode", lambda self, text: (sizes.append(len(text)), encode(self, text))[1]
+    )
+    monkeypatch.setattr(tokenizing, "_WHOLE_BYTES", 1001)
+    start = load(rows, max_length=max_length)
+    assert (start.fingerprint, start.report.findings()) == (whole.fingerprint, whole.report.findings())
+    assert start.report.longest == pytest.approx(whole.report.longest, rel=0.05)
+    assert max(sizes) < 12_000
+
+
+@pytest.mark.parametrize("limit", ["MAX_BYTES", "MAX_TOKENS"])
+def test_a_sample_that_would_keep_too_much_text_is_refused(load, monkeypatch, limit):
+    monkeypatch.setattr(tokenizing, "_WHOLE_BYTES", 1000)
+    monkeypatch.setattr(tokenizing, limit, 5000)
+    with pytest.raises(UsageError, match=r"line 1: the sample would keep .* Lower data\.max_length"):
+        load([{"text": "a " * 10_000}], max_length=10**9)
 
 
 def test_the_cache_notices_what_changes_the_tokens(load, builds):

@@ -83,7 +83,9 @@ def test_nothing_before_a_final_box_matters_and_no_text_raises(pieces):
 SOLUTION = "She has five apples, and buys three more of them, so that in the end there are"
 
 
-@pytest.mark.parametrize("truth", [None, True, " ", float("nan"), ["8"], f"{SOLUTION} 8."], ids=repr)
+@pytest.mark.parametrize(
+    "truth", [None, True, " ", float("nan"), ["8"], '[""]', '{"answer": 8}', f"{SOLUTION} 8."], ids=repr
+)
 def test_a_ground_truth_that_no_answer_can_equal_is_refused(truth):
     with pytest.raises(UsageError, match=r"data\.columns\.ground_truth"):
         REWARDS.create("math").check(Prompt(np.zeros(1), {"ground_truth": truth}), Digits())
@@ -92,6 +94,25 @@ def test_a_ground_truth_that_no_answer_can_equal_is_refused(truth):
 @pytest.mark.parametrize("truth", [0, 0.5, "New York", f"{SOLUTION}\n#### 8", " + ".join(["\\sin x"] * 20)])
 def test_other_ground_truths_are_accepted(truth):
     REWARDS.create("math").check(Prompt(np.zeros(1), {"ground_truth": truth}), Digits())
+
+
+@pytest.mark.parametrize(
+    ("truth", "right", "wrong"),
+    [
+        ('["7"]', "7", "8"),
+        ("['7']", "7.0", "8"),
+        ("[7]", "7", "8"),
+        ('"7"', "7", "8"),
+        ('["7", "seven"]', "seven", "8"),
+        (r'["\\frac{1}{2}"]', "0.5", "2"),
+        (r'["\frac{1}{2}"]', "0.5", "2"),
+        ("[1, 2]", "[1,2]", "1"),
+    ],
+)
+def test_a_ground_truth_written_as_a_list_of_accepted_answers(truth, right, wrong):
+    REWARDS.create("math").check(Prompt(np.zeros(1), {"ground_truth": truth}), Digits())
+    assert is_right(f"So \\boxed{{{right}}}", truth)
+    assert not is_right(f"So \\boxed{{{wrong}}}", truth)
 
 
 class Digits:
