@@ -78,7 +78,7 @@ def _can_be_met(truth: object) -> bool:
     return any(_expected(each) != "" for each in _alternatives(truth) or [truth])
 
 
-def _alternatives(truth: object) -> list[str | float]:
+def _alternatives(truth: object) -> list[object]:
     """The accepted answers in text such as `["7", "seven"]`. Several bare numbers are an interval instead."""
     written = _written_value(truth)
     if isinstance(written, str):
