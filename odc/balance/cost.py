@@ -11,7 +11,7 @@ from odc.errors import UsageError
 from odc.registry import Registry
 
 DEFAULT_CROSSOVER = 42_000.0
-"""That of a 1.5B model. It stands in until a model or the user gives another."""
+"""The crossover of a 1.5B model. It stands in until a model or the user gives another."""
 # docs/balancing.md says where these three come from.
 GPU_ATTENTION_RATE = 0.72
 """Attention's FLOPs a second on a GPU, as a share of the rest's. It lowers a model's crossover."""

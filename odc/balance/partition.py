@@ -13,6 +13,8 @@ from odc.registry import Registry
 
 
 class Partitioner(ABC):
+    """Divides costs into parts that take equally long. Policies use one to share samples out."""
+
     @abstractmethod
     def __call__(
         self, costs: Sequence[float], speeds: Sequence[float], *, equal_counts: bool = False

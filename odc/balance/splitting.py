@@ -169,7 +169,7 @@ class LbSplit(LbMini):
 
 @POLICIES.register("auto")
 @dataclass(frozen=True)
-class Auto(LbSplit):
+class AutoPolicy(LbSplit):
     """lb-split, or lb-micro where ranks run in lockstep."""
 
     def resolved(self, lockstep: bool) -> Policy:

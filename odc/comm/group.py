@@ -23,11 +23,11 @@ class Group:
     process_group: dist.ProcessGroup
     device: torch.device
     timeout_s: float = 600.0
-    """For what a peer's threads serve, however busy it is."""
+    """The deadline for what a peer's threads serve, however busy it is."""
     members: tuple[int, ...] = ()
     """Each rank's number in the process group, by which messages name it. Left empty, all of them."""
     patience_s: float = 0.0
-    """For what a peer does only once it has got that far. Left at 0, `timeout_s`."""
+    """The deadline for what a peer does only once it has got that far. At 0, it is `timeout_s`."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "members", self.members or tuple(range(self.process_group.size())))

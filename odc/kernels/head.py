@@ -25,7 +25,7 @@ class Head:
         return replace(self, scale=self.scale / temperature, cap=self.cap and self.cap / temperature)
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
-        """In fp32."""
+        """Every row's logits, in fp32."""
         logits = F.linear(hidden, self.weight, self.bias).float()
         if self.cap is not None:
             return logits.mul_(self.scale / self.cap).tanh_() * self.cap

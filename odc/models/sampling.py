@@ -17,10 +17,12 @@ from odc.models.packing import UNTRAINED, Packed, pack
 
 @dataclass(frozen=True)
 class Rollout:
+    """One sampled answer to a prompt."""
+
     tokens: np.ndarray
     """The new tokens, with the stop token if one ended them."""
     log_probs: np.ndarray
-    """Of each token, at the sampling temperature."""
+    """Each token's log-probability, at the sampling temperature."""
     cut_off: bool
     """Whether it reached the limit of new tokens, or the model's last position, without a stop token."""
 

@@ -10,7 +10,7 @@ from torch import nn
 
 from odc.balance import COST_MODELS, POLICIES, CostModel, Plan, Policy
 from odc.balance.plan import checked_speeds
-from odc.balance.splitting import Auto
+from odc.balance.splitting import AutoPolicy
 from odc.comm import Group
 from odc.errors import UsageError
 from odc.models.calling import Caller, find_network
@@ -99,7 +99,7 @@ class Scheduler:
             model.whole_because if wants_splits else "that takes several ranks and a policy that splits"
         )
         # Where weights cross the network, so would the keys of each layer, which the prices may understate.
-        is_sparing = split == "auto" and isinstance(chosen, Auto) and not engine.stays_in_hosts
+        is_sparing = split == "auto" and isinstance(chosen, AutoPolicy) and not engine.stays_in_hosts
         self._planner = Planner(
             policy, template, speeds, engine.lockstep, model.packs, whole_because, is_sparing
         )
@@ -154,7 +154,7 @@ class Scheduler:
 
 def resolve_policy(policy: Policy, steal: bool, lockstep: bool, prefix: str = "") -> Policy:
     """What `auto` stands for. `prefix` is the section of the config in which the user has set these."""
-    policy = policy.resolved(lockstep) if isinstance(policy, Auto) else policy
+    policy = policy.resolved(lockstep) if isinstance(policy, AutoPolicy) else policy
     if lockstep and (steal or policy.splits):
         what = (
             f"{prefix}steal=true" if steal else f"The policy {type(policy).__name__}, which splits samples,"

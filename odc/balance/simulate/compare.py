@@ -22,7 +22,7 @@ class Outcome:
     """`collective`, `odc` or `odc+steal`."""
     idle: float
     speedup: float
-    """Over collective lb-micro."""
+    """How many times as fast as collective lb-micro it is."""
     over_bound: float
     """Its time as a multiple of the lower bound for whole samples, which splitting can beat."""
     microbatches: float

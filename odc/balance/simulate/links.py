@@ -24,7 +24,7 @@ _WORTH_MEMORY = 1.02  # The speed-up for which a scheme is recommended over a sm
 class Link:
     bandwidth: float
     latency: float = 0.0
-    """Of one transfer."""
+    """The time that one transfer takes to start."""
 
     def time(self, nbytes: float, transfers: float) -> float:
         return nbytes / self.bandwidth + transfers * self.latency
@@ -41,7 +41,7 @@ class Cluster:
     between: Link
     """Each host's, which its ranks share."""
     memory: float = math.inf
-    """Of one rank."""
+    """The bytes that one rank has."""
     overlap: float = 1.0
     """The share of communication that can run beside computation: 1 on GPUs and 0 on the CPU."""
     gloo: bool = False
@@ -60,13 +60,13 @@ class Cluster:
 class ModelSize:
     layers: int
     layer_parameters: float
-    """In one layer. Each is gathered for forward, and again for backward."""
+    """The parameters in one layer. Each is gathered for forward, and again for backward."""
     root_parameters: float
     """Those outside the layers, which stay gathered from forward to backward."""
     itemsize: int = 2
-    """Of the compute dtype, in which weights travel, and ODC's gradients of single microbatches."""
+    """The compute dtype's size. Weights travel in it, and so do ODC's gradients of single microbatches."""
     activation_bytes: float = 0.0
-    """For the largest microbatch."""
+    """What the largest microbatch keeps for backward."""
 
     @property
     def parameters(self) -> float:
@@ -91,7 +91,7 @@ class Scheme:
     cache_bytes: float = 0.0
     """The host cache of full sharding."""
     sum_itemsize: int = _FP32
-    """Of gradients that travel already summed: those of collectives, and hybrid's between hosts."""
+    """The size of a gradient that travels already summed, as under collectives or between hybrid's hosts."""
 
 
 @dataclass(frozen=True)

@@ -41,7 +41,7 @@ class Timeline:
 
     @cached_property
     def duration(self) -> float:
-        """From the start of the step to the end of its last span."""
+        """The time from the start of the step to the end of its last span."""
         return max((span.end for span in self.spans), default=0.0)
 
     @cached_property

@@ -60,7 +60,7 @@ class Auto(_Network):
 
     network: Literal["auto", "nixl", "mpi"] = "auto"
     staging: bool | None = None
-    """As for `nixl`."""
+    """The most bytes that one transfer carries, as for `nixl`."""
 
     def connect(self, group: Group) -> Connection:
         hosts = _find_hosts(group)

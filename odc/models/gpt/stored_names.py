@@ -16,14 +16,14 @@ class Piece:
     name: str
     rows: range
     shape: tuple[int, ...]
-    """As stored."""
+    """Its shape in the file."""
     transposed: bool
 
 
 @dataclass(frozen=True)
 class StoredNames:
     pieces: dict[str, list[Piece]]
-    """By parameter name, in row order."""
+    """Each parameter's pieces, in the order of its rows."""
     prefix: str
     """What every name but the head's starts with, unless the folder was saved without the head's class."""
     tied_to: str | None

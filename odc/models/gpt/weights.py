@@ -63,7 +63,7 @@ class WeightFolder:
 
 
 def _read_headers(folder: Path, prefix: str) -> dict[str, Header]:
-    """By full name, which has `prefix` even where the file's key does not."""
+    """Each tensor's header by its full name, which has `prefix` even where the file's key does not."""
     headers: dict[str, Header] = {}
     for header in stored_headers(folder):
         name = header.key if header.key == HEAD else prefix + header.key.removeprefix(prefix)

@@ -40,7 +40,7 @@ class Findings:
     whole_because: str | None
     """Why samples cannot be split, if they cannot."""
     keys_and_values_per_token: int
-    """In the widest layer. It is 0 if samples cannot be split."""
+    """How many numbers a token has in the widest layer. It is 0 if samples cannot be split."""
     logit_scale: float
     logit_cap: float | None
 

@@ -22,7 +22,7 @@ class Shard:
     rows: range
     """Which of the parameter's rows `local` holds."""
     shape: tuple[int, ...]
-    """Of the whole parameter."""
+    """The shape of the whole parameter."""
     group: dist.ProcessGroup | None = None
 
     def gather(self, dtype: torch.dtype) -> torch.Tensor | None:

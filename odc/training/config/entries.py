@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from odc.balance import COST_MODELS, CostModel, Policy
-from odc.balance.splitting import Auto
+from odc.balance.splitting import AutoPolicy
 from odc.comm import ACCUMULATORS, TRANSPORTS, Accumulator, Transport
 from odc.comm.transport import Collective
 from odc.schedule.scheduler import resolve_policy
@@ -60,7 +60,7 @@ class Entries:
 
     @property
     def policy_is_auto(self) -> bool:
-        return isinstance(self.balance.type, Auto)
+        return isinstance(self.balance.type, AutoPolicy)
 
     @property
     def cost(self) -> CostModel:
