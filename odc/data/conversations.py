@@ -20,15 +20,16 @@ _OPENS_A_TAG = re.compile(r"<\w+>\s*$")
 
 
 def prompt_of(template: ChatTemplate, chat: Chat, findings: Findings) -> str:
-    """The text that the model continues. A final assistant turn is the start of its answer."""
+    """The text that the model continues: up to the generation prompt, or to the end of a prefill."""
     chat = _with_calls_as_text(template, chat, findings)
-    last = chat.messages[-1]
-    located = template.locate(chat, generate=last.role != "assistant")
-    check_render(template, located, findings, generate=last.role != "assistant")
-    if last.role != "assistant":
+    located = template.locate(chat, generate=not chat.prefilled)
+    check_render(template, located, findings, generate=not chat.prefilled)
+    if not chat.prefilled:
         return located.text
-    end = located.positions[str(len(chat.messages) - 1)]
-    spaces = last.content[len(last.content.rstrip()) :]
+    prefill, end = chat.messages[-1].content, located.positions[str(len(chat.messages) - 1)]
+    if not located.text.endswith(prefill.strip(), 0, end):  # The template rewrites finished answers.
+        return template.render(chat._replace(messages=chat.messages[:-1]), generate=True) + prefill
+    spaces = prefill[len(prefill.rstrip()) :]
     return located.text[:end] + spaces * located.text.startswith(spaces, end)
 
 

@@ -33,6 +33,8 @@ class Chat(NamedTuple):
     """How many leading messages are never trained."""
     variables: Mapping[str, Any] = MappingProxyType({})
     """The row's `chat_template_kwargs`."""
+    prefilled: bool = False
+    """Whether it is a prompt whose last message the model is to continue."""
 
     def trained_turns(self) -> list[int]:
         return [
@@ -120,9 +122,11 @@ def as_prompt(row: Fields, has_template: bool) -> tuple[Example, dict[str, Any]]
     elif "messages" in row or "prompt" in row:
         example = _context(row)
         last = example.messages[-1]
-        if last.role == "assistant" and not _is_prefill(row, last):
+        if last.role == "assistant" and _is_prefill(row, last):
+            example = example._replace(prefilled=True)
+        elif last.role == "assistant":
             answer = example.messages.pop().content
-        if all(message.role == "assistant" for message in example.messages):
+        if len(example.messages) <= example.prefilled:
             raise RowError("the row has an answer but no prompt.")
         if not has_template and _is_bare(row):
             example = Text(example.messages[0].content, "")

@@ -104,6 +104,17 @@ def test_a_prefill_is_never_the_ground_truth(load, tokenizer):
         load([{"prompt": [ASKED, CALLING]}], kind="prompts")
 
 
+def test_a_prefill_survives_a_template_that_strips_thoughts(load, tokenizer):
+    template = CHATML.replace("m.content", "m.content.split('</think>')[-1]")
+    (prompt,) = load([{"prompt": turns("a", "<think>so</think>It")}], kind="prompts", chat_template=template)
+    assert tokenizer.decode(prompt.input_ids).endswith("assistant\n<think>so</think>It")
+
+
+def test_a_turn_before_the_answer_is_no_prefill(load, tokenizer):
+    (prompt,) = load([{"messages": [*turns("a", "b"), ANSWER]}], kind="prompts")
+    assert tokenizer.decode(prompt.input_ids).endswith(f"b{END}\n<|im_start|>assistant\n")
+
+
 def test_an_answer_that_is_neither_prompt_nor_ground_truth_is_counted(load):
     dataset = load([{"messages": [ASKED, ANSWER], "label": "7"}], kind="prompts")
     assert dataset[0].extras["ground_truth"] == "7"
