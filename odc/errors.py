@@ -6,8 +6,8 @@ from collections.abc import Iterable
 
 __all__ = ["CommError", "OdcError", "UsageError"]
 
-# Control codes but for tab and newline, the marks that reorder text, and bytes that did not decode.
-_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+# Control codes, line and paragraph separators, the marks that reorder text, and bytes that did not decode.
+_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 class OdcError(Exception):
@@ -25,9 +25,9 @@ class CommError(OdcError, RuntimeError):
     """A peer failed, or a wait passed its deadline. The message names the rank and what was awaited."""
 
 
-def printable(text: str) -> str:
-    """`text` with escapes in place of the characters that a terminal would obey or could not be sent."""
-    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+def printable(text: str, keep: str = "\t\n") -> str:
+    """Escape the characters that a terminal would obey or could not be sent, except those in `keep`."""
+    return _UNPRINTABLE.sub(lambda match: match[0] if match[0] in keep else ascii(match[0])[1:-1], text)
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

@@ -11,7 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from odc.data import IGNORE, Dataset, Pair, Prompt, Sample, Tokenizer
-from odc.data.report import printable
+from odc.errors import printable
 
 _OPEN, _CLOSE = "[[", "]]"
 _RUN_TOKENS = 80

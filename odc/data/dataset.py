@@ -21,12 +21,16 @@ Kind = Literal["sft", "pairs", "prompts"]
 
 
 class Sample(NamedTuple):
+    """One sequence to train on."""
+
     input_ids: np.ndarray
     labels: np.ndarray
     """Unshifted: `labels[i]` is predicted from `input_ids[:i]`, so `labels[0]` is never a target."""
 
 
 class Pair(NamedTuple):
+    """A preferred and a rejected answer to one prompt."""
+
     chosen: Sample
     rejected: Sample
     prompt_length: int
@@ -34,6 +38,8 @@ class Pair(NamedTuple):
 
 
 class Prompt(NamedTuple):
+    """The start of a sequence, for the model to complete."""
+
     input_ids: np.ndarray
     """Ready for generation."""
     extras: dict[str, Any]

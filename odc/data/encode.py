@@ -21,12 +21,11 @@ from odc.data.keys import (
 )
 from odc.data.layouts import Chat, Example, Text, as_pair, as_prompt, as_sample, rollout
 from odc.data.options import DataOptions
-from odc.data.report import printable
 from odc.data.rows import Row, RowError
 from odc.data.token_rows import FROM_TOKENIZERS, Ids
 from odc.data.tokenizer import Tokenizer
 from odc.data.tokenizing import Tokenized, tokenize
-from odc.errors import UsageError
+from odc.errors import UsageError, printable
 
 
 @dataclass
@@ -72,7 +71,7 @@ class Encoder:
         try:
             return self._encode(Fields(row, self._mapped, self._ignored), row.place)
         except RowError as error:
-            raise UsageError(printable(f"{row.place}: {error}")) from None
+            raise UsageError(printable(f"{row.place}: {error}", keep="")) from None
 
     def _encode(self, fields: Fields, place: str) -> Encoded:
         has_template, findings = self._template is not None, fields.findings

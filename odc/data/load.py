@@ -17,11 +17,11 @@ from odc.data.dataset import Dataset, Kept, Kind, Pair, Prompt, Sample, write_da
 from odc.data.encode import Encoded, Encoder
 from odc.data.files import find_files, read_rows
 from odc.data.options import DataOptions
-from odc.data.report import Report, printable
+from odc.data.report import Report
 from odc.data.rows import Row
 from odc.data.templates import resolve_template
 from odc.data.tokenizer import Tokenizer
-from odc.errors import UsageError, suggest
+from odc.errors import UsageError, printable, suggest
 
 # In characters. Tokenizing takes over a hundred bytes for each, so these bound memory on any number of cores.
 _CHUNK = 2**16

@@ -1,15 +1,8 @@
 """The account of what became of a file's rows."""
 
-import re
 from dataclasses import dataclass, field
 
-# Control codes, line and paragraph separators, overrides of the writing direction, and lone surrogates.
-_UNPRINTABLE = re.compile("[\\x00-\\x1f\\x7f-\\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
-
-
-def printable(text: str, keep: str = "") -> str:
-    """Escape the characters that a terminal would obey instead of showing, except those in `keep`."""
-    return _UNPRINTABLE.sub(lambda match: match[0] if match[0] in keep else ascii(match[0])[1:-1], text)
+from odc.errors import printable
 
 
 @dataclass
@@ -61,4 +54,4 @@ class Report:
         for what, names in (("columns", self.unused_columns), ("keys in messages", self.unused_keys)):
             if names:
                 parts.append(f"{what} not used: {', '.join(names)}")
-        return printable("; ".join(parts))
+        return printable("; ".join(parts), keep="")

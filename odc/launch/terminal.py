@@ -2,17 +2,10 @@
 
 import contextlib
 import os
-import re
 import sys
 from typing import TextIO
 
-# Control characters but for the tab and the newline, marks that reorder text, and bytes that did not decode.
-_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-
-
-def printable(text: str) -> str:
-    """Spell out the characters that a terminal would act on, as Python does in a string literal."""
-    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+from odc.errors import printable
 
 
 def say(message: str, stream: TextIO | None = None) -> None:

@@ -95,6 +95,8 @@ class Feed(ABC):
 
 
 class Objective(ABC):
+    """An entry of `objective.type`: which items a run reads, and the loss that it trains on them."""
+
     splits_samples: ClassVar[bool] = False
     """Whether an item is one sample and each term a sum over its tokens, so that ranks can share it.
 

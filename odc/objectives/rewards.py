@@ -37,6 +37,8 @@ class Answer:
 
 
 class Reward(ABC):
+    """Scores the answers that the model samples."""
+
     @abstractmethod
     def __call__(self, answer: Answer) -> float:
         """A finite number, higher for a better answer. Called on the rank that sampled it."""

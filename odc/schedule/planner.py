@@ -53,6 +53,8 @@ class Items(Workload):
 
 @dataclass
 class Planner:
+    """Turns a step's lengths into a plan, and learns costs and speeds from the steps that ran."""
+
     policy: Policy
     template: Items
     """A workload with no samples. Its cost model is replaced as it learns."""

@@ -60,6 +60,8 @@ class Store(ABC):
 
 
 class Sharding(ABC):
+    """An entry of `sharding.type`: which ranks hold weights and gradients, and how those travel in a step."""
+
     lockstep = False
     """Whether ranks must run the same number of microbatches."""
 

@@ -61,6 +61,8 @@ class OptimOptions:
 
 
 class Optimizer(ABC):
+    """An entry of `optim.type`: its options, and how to build the torch optimizer from them."""
+
     @abstractmethod
     def build(self, groups: Groups, lr: float) -> torch.optim.Optimizer:
         """`groups` hold DTensors, and each has its `weight_decay`."""

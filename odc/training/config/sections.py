@@ -20,6 +20,8 @@ Choice = str | dict[str, Any]
 
 @dataclass(frozen=True)
 class ModelOptions:
+    """The config's `model` section."""
+
     path: str | None = None
     preset: str | None = None
     tokenizer: str | None = None
@@ -36,6 +38,8 @@ class ModelOptions:
 
 @dataclass(frozen=True)
 class TrainOptions:
+    """The config's `train` section."""
+
     steps: PositiveInt | None = None
     epochs: Annotated[float, Field(gt=0, le=1e9)] | None = None
     global_batch_size: PositiveInt = 32
@@ -60,6 +64,8 @@ class TrainOptions:
 
 @dataclass(frozen=True)
 class BalanceOptions:
+    """The config's `balance` section."""
+
     type: Any
     """The `Policy`, with the section's other keys as its options."""
     cost: Choice = "flops"
@@ -72,6 +78,8 @@ class BalanceOptions:
 
 @dataclass(frozen=True)
 class CommOptions:
+    """The config's `comm` section."""
+
     transport: Choice = "auto"
     accumulate: Choice = "daemon"
     timeout_s: Seconds = 600.0
@@ -84,6 +92,8 @@ class CommOptions:
 
 @dataclass(frozen=True)
 class CheckpointOptions:
+    """The config's `checkpoint` section."""
+
     every: NonNegativeInt = 0
     keep: PositiveInt = 2
     resume: bool = False
@@ -92,6 +102,8 @@ class CheckpointOptions:
 
 @dataclass(frozen=True)
 class LaunchOptions:
+    """The config's `launch` section."""
+
     ranks: PositiveInt | None = None
     max_restarts: NonNegativeInt = 0
 

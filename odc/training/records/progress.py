@@ -8,7 +8,8 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from odc.balance import POLICIES
-from odc.launch.terminal import printable, say
+from odc.errors import printable
+from odc.launch.terminal import say
 from odc.launch.world import World
 from odc.training.config.tree import Config
 from odc.training.inputs import Inputs

@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from odc.balance import Timeline, draw_timelines
-from odc.launch.terminal import printable, warn
+from odc.errors import printable
+from odc.launch.terminal import warn
 from odc.training.records.files import sync
 from odc.training.trainer import StepResult
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from odc.launch.terminal import printable
+from odc.errors import printable
 from odc.objectives import Feed
 from odc.objectives.sft import Sft, SftFeed
 from odc.training import Config, Optimizer, train
