@@ -195,6 +195,13 @@ class ChatTemplate(Renderer):
         return pieces[1] if len(pieces) == 3 else ""
 
     @cached_property
+    def stops_only_last_turn(self) -> bool:
+        """Whether a last answer ends with a token that earlier ones lack, as under gpt-oss's template."""
+        last = self._try({"role": "user", "content": "a"}, {"role": "assistant", "content": PROBE})
+        stop = self._control.search(last.partition(PROBE)[2])
+        return stop is not None and bool(self._between_turns) and stop[0] not in self._between_turns
+
+    @cached_property
     def _stop(self) -> str | None:
         """The token that ends an ordinary turn: EOS if it stands between an answer and the next question."""
         between = self._control.findall(self._between_turns)

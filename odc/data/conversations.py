@@ -27,8 +27,12 @@ def prompt_of(template: ChatTemplate, chat: Chat, findings: Findings) -> str:
     if not chat.prefilled:
         return located.text
     prefill, end = chat.messages[-1].content, located.positions[str(len(chat.messages) - 1)]
-    if not located.text.endswith(prefill.strip(), 0, end):  # The template rewrites finished answers.
-        return template.render(chat._replace(messages=chat.messages[:-1]), generate=True) + prefill
+    # Templates rewrite finished answers: they strip a thought, or put an empty one in front.
+    if chat.messages[-1].leaves_thought_open() or not located.text.endswith(prefill.strip(), 0, end):
+        prompt = template.render(chat._replace(messages=chat.messages[:-1]), generate=True)
+        if prompt.rstrip().endswith("<think>") and prefill.startswith("<think>"):
+            prompt = prompt.rstrip().removesuffix("<think>")
+        return prompt + prefill
     spaces = prefill[len(prefill.rstrip()) :]
     return located.text[:end] + spaces * located.text.startswith(spaces, end)
 
@@ -58,6 +62,8 @@ def each_turn(template: ChatTemplate, chat: Chat, findings: Findings) -> Iterato
         )
     if not turns:
         yield all_turns(template, chat, findings)
+        return
+    findings.unused_keys += [key for message in chat.messages[turns[-1] + 1 :] for key in message.others]
     for index in turns:
         so_far = chat._replace(messages=chat.messages[: index + 1])
         located = template.locate(so_far)

@@ -143,7 +143,10 @@ class Dataset(Generic[Item]):
         if self.kind == "prompts":
             return cast(Item, Prompt(ids, self.extras(index)))
         chosen, rejected = Sample(ids[:first], labels[:first]), Sample(ids[first:], labels[first:])
-        return cast(Item, Pair(chosen, rejected, int(np.argmax(chosen.labels != IGNORE))))
+        both = slice(min(first, length - first))
+        past_prompt = chosen.input_ids[both] != rejected.input_ids[both]
+        past_prompt |= (chosen.labels[both] != IGNORE) | (rejected.labels[both] != IGNORE)
+        return cast(Item, Pair(chosen, rejected, int(np.argmax(past_prompt))))
 
     def extras(self, index: int) -> dict[str, Any]:
         """A sample's `group` and `reward`, where it has them, or a prompt's other columns."""

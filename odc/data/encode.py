@@ -14,6 +14,7 @@ from odc.data.keys import (
     Findings,
     as_number,
     is_switch,
+    may_be_mask,
     read_switches,
     refuse_if_meaningful,
     refuse_media,
@@ -85,7 +86,8 @@ class Encoder:
             sides = [each for side in pair for each in self._samples(side, findings)]
             if len(sides) > 2:
                 raise RowError("a side of the pair has several turns to train. Set data.turns=together.")
-            _share_prompt(*(side.sample for side in sides))
+            if all(map(_opens_with_targets, pair)):
+                _share_prompt(*(side.sample for side in sides))
             items = [self._fit(sides, trained, findings)]
         else:
             example, extras = as_prompt(fields, has_template)
@@ -107,6 +109,8 @@ class Encoder:
                 refuse_media(name, value, "the row")
             else:
                 refuse_if_meaningful(name, value, "the row", is_column=True)
+                if _marks_messages(value, fields.peek("messages")[0]):
+                    raise may_be_mask(name, value, "the row")
         fields.used += switches
         return read_switches(switches, "the row") is not False
 
@@ -221,11 +225,26 @@ class Encoder:
         return self._template
 
 
+def _marks_messages(value: Any, messages: Any) -> bool:
+    """Whether `value` has a 0 or a 1 for each message, and some of each."""
+    is_as_long = isinstance(value, list) and isinstance(messages, list) and len(value) == len(messages)
+    return is_as_long and set(map(as_number, value)) == {0, 1}
+
+
 def _looks_shifted(sample: Sample) -> bool:
     """Whether the labels name the next token, and so would train the model to predict two ahead."""
     ids, labels = sample.input_ids, sample.labels[:-1]
     trained = labels != IGNORE
     return bool((labels == ids[1:])[trained].all() and (labels != ids[:-1])[trained].any())
+
+
+def _opens_with_targets(side: Example) -> bool:
+    """Whether all that first follows the prompt is trained: not a tool's result, and not switched off."""
+    if not isinstance(side, Chat):
+        return True
+    return side.context in side.trained_turns() and all(
+        part.trained is not False for part in side.messages[side.context].parts
+    )
 
 
 def _share_prompt(*sides: Sample) -> None:

@@ -17,18 +17,28 @@ _SWITCH = re.compile(
     r"((is|do|should|compute|use|step|sample|turn|message)_)?"
     r"(weight|loss|train|training|trainable|learn)(_(mask|weight|scale))?"
 )
-_MASK = re.compile(
-    r"(^|_)(un|no|non)?(mask|weight|loss|train|learn|supervis|ignor|skip|exclud|grads?(_|$)|gradient)"
-)
+_MASK = re.compile(r"(^|_)(un|no|non)?(mask|weight|loss|train|supervis|grads?(_|$)|gradient)")
+# These verbs count where they act on the row or its turns, and so not in `skip_prompt_formatting`.
+_VERB = r"(un|no|non)?(learn(ed|able)?|ignored?|skip(ped)?|excluded?)"
+_FILLER = r"(is|do|should|to|from|on|in|this|last|first|(row|sample|example|turn|message|token|role)s?)"
+_MASKING_VERB = re.compile(rf"({_FILLER}_)*{_VERB}(_({_FILLER}|index|indices|idx|sft))*")
+# These are masks whatever they hold, such as `train_on: last`.
+_SURELY_MASK = re.compile(r"(^|_)(mask(ing)?$|(train|loss)_on(_|$)|to_(train|mask)$)")
 # The last word says what a key is: a `train_id` or a `learning_rate` is no mask.
 _NO_MASK = re.compile(r"_(id|step|rate|epoch|time|date|year|at|seed|version|count|score|kg|lbs?)$")
 # As the names of columns, these words usually mean something else.
-_MASK_IN_MESSAGE = re.compile(r"(^|_)(label|target|includ|keep|enabl|disabl|activ|frozen|freeze|omit)")
+_MASK_IN_MESSAGE = re.compile(
+    r"(^|_)(un|no|non)?"
+    r"(label|target|includ|exclud|ignor|skip|learn|keep|enabl|disabl|activ|frozen|freeze|omit)"
+)
 _MEDIA = re.compile(
     r"((input|output|source|chosen|rejected)_)?"
     r"(image|img|picture|photo|screenshot|video|audio|speech_file|wav|media|pixel_value|multi_modal)s?"
     r"(_(url|uri|path|file|filename|bytes|base64|data|list|input|video|grid_thw)s?)?"
 )
+# Under these names, a value is media if it names such a file.
+_MAY_NAME_MEDIA = re.compile(r"image|img|pic|photo|vid|aud|speech|voice|frame|clip|attach|file|path|url|link")
+_MEDIA_FILE = re.compile(r"\.(jpe?g|png|gif|webp|bmp|tiff?|wav|mp3|flac|ogg|m4a|mp4|avi|mov|mkv|webm)$", re.I)
 _NUMBER = re.compile(r"-?\d+(\.\d*)?([eE][-+]?\d+)?")
 _TRUTH = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
 
@@ -94,26 +104,51 @@ def read_switches(switches: dict[str, Any], owner: str) -> bool | None:
 
 
 def refuse_media(key: str, value: Any, owner: str) -> None:
-    first = value[0] if isinstance(value, list) and value else value
-    named = _MEDIA.fullmatch(words(key)) and first and first != "[]" and as_number(first) is None
-    # The `datasets` library stores an image or a recording as its bytes and its path.
-    stored = isinstance(first, dict) and "bytes" in first and first.keys() <= {"bytes", "path"}
-    inline = isinstance(first, str) and first.startswith(("data:image/", "data:audio/", "data:video/"))
-    if named or stored or inline:
+    if _holds_media(key, value):
         raise RowError(
             f"{owner} has media under {brief(key)}, and only text is trained. Remove such rows. To train "
             f"on the text without the media, {ignoring(key)}"
         )
 
 
+def _holds_media(key: str, value: Any) -> bool:
+    first, name = value[0] if isinstance(value, list) and value else value, words(key)
+    if isinstance(first, str):
+        if first.startswith(("data:image/", "data:audio/", "data:video/")):
+            return True
+        if _MEDIA.fullmatch(name):  # A path, an address or encoded bytes, and not "None" or "newspaper".
+            return as_number(first) is None and not re.fullmatch(r"[A-Za-z ]{0,32}|\[\]|N/A|-", first)
+        return bool(_MAY_NAME_MEDIA.search(name) and _MEDIA_FILE.search(first[-8:]))
+    if isinstance(first, dict):
+        # The `datasets` library stores an image or a recording as its bytes and its path.
+        is_stored = "bytes" in first and first.keys() <= {"bytes", "path"}
+        if is_stored or any(_holds_media(str(inner), each) for inner, each in first.items()):
+            return True
+    return bool(_MEDIA.fullmatch(name) and first) and as_number(first) is None
+
+
 def refuse_if_meaningful(key: str, value: Any, owner: str, *, is_column: bool = False) -> None:
     """Refuse a key that nothing reads if it holds media, or may be a mask or a weight."""
     refuse_media(key, value, owner)
     name = words(key)
-    named = _MASK.search(name) or (not is_column and _MASK_IN_MESSAGE.search(name))
-    nested = not is_column and isinstance(value, dict) and any(map(is_switch, value))
-    if (named or nested) and not _NO_MASK.search(name) and _holds_numbers(value):
+    named = (
+        _MASK.search(name)
+        or _MASKING_VERB.fullmatch(name)
+        or (not is_column and _MASK_IN_MESSAGE.search(name))
+    )
+    if _surely_masks(key, value) or (named and not _NO_MASK.search(name) and _holds_numbers(value)):
         raise may_be_mask(key, value, owner)
+    for inner, each in value.items() if isinstance(value, dict) else ():
+        # In a row's metadata, a weight or a loss is usually a measurement, unless it would switch it off.
+        is_measured = is_column and bool(as_number(each))
+        if _surely_masks(str(inner), each) or (
+            is_switch(str(inner)) and _holds_numbers(each) and not is_measured
+        ):
+            raise may_be_mask(key, value, owner)
+
+
+def _surely_masks(key: str, value: Any) -> bool:
+    return _SURELY_MASK.search(words(key)) is not None and value not in (None, "", [], {})
 
 
 def may_be_mask(key: str, value: Any, owner: str) -> RowError:

@@ -23,7 +23,7 @@ _MESSAGES_AS_TEXT = re.compile(
     r"""["'](role|from)["']\s*:\s*["'](system|user|human|assistant|gpt)\b""",
     re.DOTALL,
 )
-_OPEN_THOUGHT = re.compile(r"<think>(?!.*</think>)|<[a-z]+>\s*$", re.DOTALL)
+_ENDS_WITH_OPENING_TAG = re.compile(r"<(thinking|thought|reasoning|answer|solution)>\s*$")
 
 
 class Chat(NamedTuple):
@@ -72,6 +72,8 @@ def as_sample(row: Fields, has_template: bool) -> Example:
         answered_row = _answered(row, "completion", has_template)
         if isinstance(answered_row, Chat) and ("history" in row or "messages" in row):
             return answered_row._replace(context=0)
+        if isinstance(answered_row, Chat):
+            _refuse_trained_context(answered_row)
         return answered_row
     if "completion" in row.mapped:
         if _is_whole(answer := _answer(row, "completion")):
@@ -164,8 +166,14 @@ def _is_prefill(row: Fields, last: Message) -> bool:
         if "messages" not in row and (last.calls or last.reasoning):
             raise RowError("the prompt ends with a tool call or reasoning, which the model cannot continue.")
         return False
-    is_open = _OPEN_THOUGHT.search(last.content[-10_000:]) is not None
-    return "messages" not in row or True in (*asked, row.other("continue_final_message")) or is_open
+    if "messages" not in row or True in (*asked, row.other("continue_final_message")):
+        return True
+    if is_open := last.leaves_thought_open() or bool(_ENDS_WITH_OPENING_TAG.search(last.content[-100:])):
+        row.findings.note(
+            "with a final assistant turn that leaves a tag open, and so is continued",
+            brief(last.content[-60:]),
+        )
+    return is_open
 
 
 def rollout(row: Fields) -> dict[str, Any]:
@@ -184,10 +192,20 @@ def rollout(row: Fields) -> dict[str, Any]:
     return {**extras, "reward": reward}
 
 
+def _refuse_trained_context(chat: Chat) -> None:
+    context = chat.messages[: chat.context]
+    # A switch on every message is an exporter's default.
+    if any(each.trained for each in context) and not all(each.trained for each in context):
+        raise RowError(
+            "a turn of the prompt is switched on, but only the completion is trained. Remove the switch, or "
+            "give the whole conversation as `messages`."
+        )
+
+
 def _refuse_undesirable(row: Fields, field: str) -> None:
     """Unpaired preference data marks the answers that a model should avoid with `label: false`."""
-    for name in ("label", "kto_tag"):
-        if field not in row.mapped and str(row.other(name)).lower() == "false":
+    for name, refused in (("label", ("false",)), ("kto_tag", ("false", "0"))):
+        if field not in row.mapped and str(row.other(name)).lower() in refused:
             raise RowError(
                 f"`{name}` is false, which marks an answer to avoid. Remove such rows, or train on them "
                 f"anyway with data.columns.{field}={row.peek(field)[1]}."

@@ -41,6 +41,9 @@ class Message:
     def says_the_same(self, other: "Message") -> bool:
         return replace(self, parts=[]) == replace(other, parts=[])
 
+    def leaves_thought_open(self) -> bool:
+        return self.content.rfind("<think>") > self.content.rfind("</think>")
+
     def as_parts(self) -> list[Part]:
         if self.parts:
             return self.parts

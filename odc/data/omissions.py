@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from odc.data.chat import ChatTemplate, Located, Turn
-from odc.data.keys import Findings, may_be_mask
+from odc.data.keys import Findings, may_be_mask, words
 from odc.data.layouts import Chat
 from odc.data.messages import Message
 from odc.data.rendering import has_text_mark
@@ -18,6 +18,8 @@ _LOST_TEXT = "with text that the template leaves out"
 # Templates rewrite the tags around a thought, change white space, and escape text as JSON.
 _MAY_BE_REWRITTEN = re.compile(r"""</?\w+>|[\x00-\x1f"\\]""")
 _ARGUMENT_WORD = re.compile(r"[A-Za-z0-9]+")
+# Corpora such as WildChat describe each message with these.
+_ANNOTATION = re.compile(r"(^|_)(toxic|redacted|flagged|edited|truncated|synthetic)$")
 # These tie a result to its call, which most templates do by their order alone.
 _LINKS = ("tool_call_id", "name")
 
@@ -86,7 +88,7 @@ def _check_keys(template: ChatTemplate, located: Located, findings: Findings, ge
     # Whatever its name, a key that is false on only some of the answers may be there to switch them off.
     off = Counter(key for others in answers for key, value in others.items() if value is False)
     for key, count in off.items():
-        if count < len(answers) and key not in read and not generate:
+        if count < len(answers) and key not in read and not generate and not _ANNOTATION.search(words(key)):
             raise may_be_mask(key, False, "one of the answers")
 
 
@@ -107,6 +109,11 @@ def check_answer(
     if not turn.has_stop:
         findings.note("with an answer that the template does not end with a stop token")
     chat, message = located.chat, located.chat.messages[index]
+    if index < len(chat.messages) - 1 and not message.calls and template.stops_only_last_turn:
+        findings.note(
+            "with an earlier answer that lacks the token on which generation stops",
+            f"message {index}. The template writes that token only after a last turn. Set data.turns=each.",
+        )
     targets = "".join(located.text[start:end] for start, end in turn.spans)
     for note, said in ((_LOST_REASONING, message.reasoning), (_LOST_TEXT, message.content)):
         if said.strip() in targets or findings.notes.get(note):

@@ -13,6 +13,7 @@ _TEXT = ("text", "input_text", "output_text", "refusal")
 _REASONING = ("thinking", "reasoning", "reasoning_text", "summary_text")
 _CALLS = ("tool_call", "tool_use", "function_call")
 _MEDIA_WORDS = {"image", "audio", "video"}
+_MEDIA_KEYS = {"source", "data", "image", "image_url", "input_audio"}
 _TEXT_KEYS = ("text", "thinking", "value", "reasoning", "refusal", "content")
 _ARGUMENT_KEYS = ("arguments", "parameters", "input", "args")
 
@@ -67,7 +68,9 @@ def read_result(content: Any, name: str) -> Any:
     kinds = [item.get("type") if isinstance(item, dict) else None for item in items]
     if isinstance(content, list) and kinds and all(kind in _TEXT for kind in kinds):
         return content
-    for kind in kinds if isinstance(content, list) else ():
+    # A lone object is usually data, whose `type` may be anything.
+    are_parts = isinstance(content, list) or (isinstance(content, dict) and content.keys() & _MEDIA_KEYS)
+    for kind in kinds if are_parts else ():
         if isinstance(kind, str) and _MEDIA_WORDS.intersection(words(kind).split("_")):
             raise RowError(f"{name} has a part of type {brief(kind)} with no text. Only text is trained.")
     return json.dumps(content, ensure_ascii=False, default=str)

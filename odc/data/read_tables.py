@@ -159,6 +159,11 @@ def _rows(text: TextIO, name: str, header: _Header, notes: dict[str, int]) -> It
                     raise RowError(
                         f"the row has {len(cells)} cells and the header has {len(names)}. {_QUOTING}"
                     )
+                if header.delimiter == "\t" and _are_several_rows(cells):
+                    raise RowError(
+                        "a quote opens here and closes on a later line, but each line between could be a row "
+                        f"of its own. {_QUOTING} If it is one row, save the file as CSV."
+                    )
                 # Files that were joined with `cat` repeat their header and their byte-order mark.
                 if all(
                     cell.strip().lstrip("\ufeff") == each for cell, each in zip(cells, names, strict=False)
@@ -175,6 +180,12 @@ def _rows(text: TextIO, name: str, header: _Header, notes: dict[str, int]) -> It
         raise UsageError(f"{name}, line {line}: broken quoting ({error}). {_QUOTING}") from None
     except RowError as error:
         raise UsageError(f"{name}, line {line}: {error}") from None
+
+
+def _are_several_rows(cells: list[str]) -> bool:
+    """Whether every line of a row is as wide as the row. Many programs write TSV without quoting."""
+    lines = "\t".join(cells).split("\n")
+    return len(lines) > 1 and len(cells) > 1 and all(line.count("\t") == len(cells) - 1 for line in lines)
 
 
 def _names(cells: list[str]) -> list[str]:

@@ -13,6 +13,7 @@ from odc.data.rows import RowError, brief, unpack
 
 # Tokenizers write these, and they say nothing about what is trained.
 FROM_TOKENIZERS = ("attention_mask", "special_tokens_mask", "token_type_ids")
+_SAMPLE_NUMBERS = re.compile("doc|seq|segment|sample|example")
 _ANSWER_START = re.compile(
     r"(^|_)(prompt|prefix|context|source|response|completion|answer|target)_(len|start|tokens)"
 )
@@ -68,7 +69,7 @@ def _refuse_structure(name: str, value: Any, real: np.ndarray, typed: bool) -> N
         ):
             raise may_be_mask(name, value, "the row")
         else:  # Each token has the number of its sample.
-            packed = set(steps) == {0, 1}
+            packed = set(steps) == {0, 1} or (bool(_SAMPLE_NUMBERS.search(fold(name))) and steps.any())
     else:
         are_lengths = np.count_nonzero(numbers) > 1 and numbers.min() >= 0 and numbers.sum() in ends
         are_offsets = np.count_nonzero(numbers) > 1 and (np.diff(numbers) > 0).all() and numbers[-1] in ends

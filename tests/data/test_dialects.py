@@ -120,3 +120,45 @@ def test_an_answer_that_is_neither_prompt_nor_ground_truth_is_counted(load):
     assert dataset[0].extras["ground_truth"] == "7"
     assert "left out of the prompt" in str(dataset.report)
     assert "data.columns.prompt=messages" in str(dataset.report)
+
+
+@pytest.mark.parametrize("answer", ["std::vector<int>", "#include <vector>"])
+def test_an_answer_that_ends_like_a_tag_is_no_prefill(load, tokenizer, answer):
+    (prompt,) = load([{"messages": turns("a", answer)}], kind="prompts")
+    assert tokenizer.decode(prompt.input_ids).endswith("assistant\n")
+    assert prompt.extras["ground_truth"] == answer
+
+
+@pytest.mark.parametrize("opened", ["", "<think>\n"])
+def test_a_thinking_prefill_follows_the_generation_prompt(load, tokenizer, opened):
+    template = CHATML.replace("{{ m.content", "{{ '<think></think>' * (m.role == 'assistant') + m.content")
+    template = template.replace("assistant\n{% endif", f"assistant\n{opened}{{% endif")
+    dataset = load([{"messages": turns("a", "<think>\nSo")}], kind="prompts", chat_template=template)
+    assert tokenizer.decode(dataset[0].input_ids).endswith("assistant\n<think>\nSo")
+    assert "leaves a tag open" in str(dataset.report)
+
+
+@pytest.mark.parametrize(
+    "chosen",
+    [
+        [{"role": "assistant", "content": "no", "weight": 0}, *turns("again", "yes")],
+        [{"role": "assistant", "content": [{"text": "no ", "weight": 0}, {"text": "\nyes"}]}],
+    ],
+)
+def test_a_pair_trains_nothing_that_is_switched_off(load, tokenizer, chosen):
+    (pair,) = load([{"prompt": turns("a"), "chosen": chosen, "rejected": [ANSWER]}], kind="pairs")
+    assert [each.strip() for each in targets(tokenizer, pair.chosen)] == ["yes" + END]
+    assert targets(tokenizer, pair.rejected) == ["Rome" + END]
+    assert tokenizer.decode(pair.chosen.input_ids[: pair.prompt_length]).endswith(
+        f"a{END}\n<|im_start|>assistant\n"
+    )
+
+
+def test_earlier_answers_without_the_real_stop_token_are_counted(load):
+    template = CHATML.replace(
+        END, "{{ '<|call|>' if loop.last and m.role == 'assistant' else '<|im_end|>' }}"
+    )
+    row = {"messages": turns("a", "no", "b", "yes")}
+    assert "lacks the token on which generation stops" in str(load([row], chat_template=template).report)
+    assert "lacks the token" not in str(load([row], chat_template=template, turns="each").report)
+    assert "lacks the token" not in str(load([row], chat_template=CHATML).report)

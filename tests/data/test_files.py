@@ -48,11 +48,11 @@ SAVED = {
     "array.json": json.dumps(ROWS),
     "array.jsonl": json.dumps(ROWS, indent=2),
     "indented.jsonl": "\n".join(json.dumps(row, indent=2) for row in ROWS),
-    "rows.jsonl.gz": gzip.compress(LINES.encode()),
+    "rows.jsonl.gz": gzip.compress(LINES.encode(), mtime=0),
     "rows.parquet": parquet(ROWS),
-    "rows.parquet.gz": gzip.compress(parquet(ROWS)),
+    "rows.parquet.gz": gzip.compress(parquet(ROWS), mtime=0),
     "plain.csv": table(),
-    "ROWS.CSV.GZ": gzip.compress(table().encode()),
+    "ROWS.CSV.GZ": gzip.compress(table().encode(), mtime=0),
     "tabs.tsv": table("\t"),
     "excel.csv": ("sep=;\n" + table(";")).replace("\n", "\r\n").encode("utf-8-sig"),
     "utf16.csv": table("\t").encode("utf-16"),
@@ -97,7 +97,7 @@ def test_a_file_as_people_save_it_gives_the_clean_result(load, name):
         ("a.csv", "text\n", "has no rows"),
         ("a.csv", b"PK\x03\x04", "Excel workbook"),
         ("a.txt", "Once upon a time", "is not JSON Lines"),
-        ("a.jsonl.gz", gzip.compress(LINES.encode())[:-9], "Cannot read"),
+        ("a.jsonl.gz", gzip.compress(LINES.encode(), mtime=0)[:-9], "Cannot read"),
         ("a.parquet", parquet(ROWS)[:-9], "as Parquet"),
         ("a.parquet", parquet([{"text": "a"}, {"text": None}]), r"row 2: .*text \(null\)"),
         ("a.parquet", "version https://git-lfs.github.com/spec/v1", "git lfs pull"),
@@ -279,3 +279,9 @@ def test_paths_without_data(load, tmp_path):
         load(tmp_path / "nope.jsonl")
     with pytest.raises(UsageError, match="holds no data file"):
         load(tmp_path)
+
+
+def test_stray_quotes_in_a_tsv_file_do_not_merge_rows(load):
+    with pytest.raises(UsageError, match="line 2: a quote opens here and closes on a later line"):
+        load('text\tlabel\n"Hi she said\t1\nfoo\t0\nbar"\t1\nz\t1\n', name="rows.tsv")
+    assert len(load('text\tlabel\n"Hi she said\nfoo"\t1\nz\t1\n', name="rows.tsv")) == 2

@@ -46,6 +46,9 @@ def test_switches_of_other_trainers_are_honoured(load, tokenizer, name):
         {"meta": {"loss_mask": 0}},
         {"good_for_sft": False},
         {"images": ["a.png"]},
+        {"attachments": [{"name": "a", "url": "b.JPG"}]},
+        {"mask": "all"},
+        {"metadata": {"mask": True}},
     ],
     ids=str,
 )
@@ -104,6 +107,14 @@ def test_parts_that_are_switched_off(load, tokenizer, parts, expected):
         ({**retried(), "sample_weight": 2.5}, "'sample_weight' must be 0 or 1"),
         ({**retried(), "loss_mask": [0, 0, 0, 1]}, "'loss_mask'.* may be a mask"),
         ({**retried(), "message_weights": [0, 1, 0, 1]}, "may be a mask"),
+        ({**retried(), "labels": [0, 0, 0, 1]}, "may be a mask"),
+        ({**retried(), "train_on": "last"}, "may be a mask"),
+        ({**retried(), "roles_to_train": ["user"]}, "may be a mask"),
+        ({**retried(), "skip_turns": [1]}, "may be a mask"),
+        ({**retried(), "metadata": {"weight": 0}}, "may be a mask"),
+        ({**retried(), "extra_info": {"loss_mask": [0, 1]}}, "may be a mask"),
+        ({"prompt": retried(weight=1)["messages"][:3], "completion": "yes"}, "prompt is switched on"),
+        ({**retried(), "kto_tag": 0}, "an answer to avoid"),
         ({**retried(), "label": False}, "an answer to avoid"),
         ({"input_ids": IDS, "from_model": [0, 0, 1, 1, 0, 1]}, "'from_model'.* may be a mask"),
         ({"input_ids": IDS, "shifted": [IGNORE, 13, 14, 15, 16, IGNORE]}, "may be a mask"),
@@ -111,6 +122,8 @@ def test_parts_that_are_switched_off(load, tokenizer, parts, expected):
         ({"input_ids": IDS, "seq_lengths": [3, 3]}, "Give each sample a row"),
         ({"input_ids": IDS, "cu_seqlens": [0, 2, 6]}, "Give each sample a row"),
         ({"input_ids": IDS, "document_ids": [0, 0, 0, 1, 1, 1]}, "Give each sample a row"),
+        ({"input_ids": IDS, "document_ids": [7, 7, 7, 3, 3, 3]}, "Give each sample a row"),
+        ({"messages": [{"role": "tool", "content": {"type": "image", "source": {}}}]}, "Only text"),
         ({"messages": [{"role": "tool", "content": [{"type": "image", "data": "x"}]}]}, "Only text"),
     ],
 )
@@ -122,7 +135,15 @@ def test_what_cannot_be_honoured_is_refused(load, row, message):
 @pytest.mark.parametrize("kind", ["sft", "prompts"])
 @pytest.mark.parametrize(
     "media",
-    [{"images": ["a.png"]}, {"Video": "a.mp4"}, {"audio_path": "a.wav"}, {"x": {"bytes": "", "path": "a"}}],
+    [
+        {"images": ["a.png"]},
+        {"Video": "a.mp4"},
+        {"audio_path": "a.wav"},
+        {"x": {"bytes": "", "path": "a"}},
+        {"image_name": "a.jpg"},
+        {"speech": "a.wav"},
+        {"extra_info": {"images": ["a/b"]}},
+    ],
 )
 def test_media_are_refused(load, kind, media):
     with pytest.raises(UsageError, match="has media under"):
@@ -131,9 +152,17 @@ def test_media_are_refused(load, kind, media):
 
 def test_columns_that_only_resemble_masks_or_media_are_reported(load):
     columns = {"images": [], "image_id": 3, "train_id": 0, "constraints": [1], "weight": "heavy", "label": 0}
+    columns |= {"skip_prompt_formatting": False, "tests_skipped": 0, "learner_level": 3, "media": "NYT"}
+    columns |= {"image": "None", "file": "a.py", "metadata": {"loss": 1.3}}
     assert load([retried() | columns]).report.unused_columns == list(columns)
     ids = {"input_ids": IDS, "seq_lengths": [6], "position_ids": list(range(6)), "token_type_ids": [0] * 6}
     assert load([ids]).trained.tolist() == [5]
+
+
+def test_annotations_of_messages_are_reported(load):
+    assert load([retried(toxic=False, redacted=False)]).report.unused_keys == ["toxic", "redacted"]
+    unanswered = {"messages": [*turns("a", "b"), {"role": "user", "content": "c", "author": "d"}]}
+    assert load([unanswered], turns="each").report.unused_keys == ["author"]
 
 
 def test_a_switch_on_every_message_is_a_default(load):
