@@ -60,7 +60,7 @@ def main() -> None:
     try:
         app(prog_name="odc")
     except OdcError as error:
-        print(f"Error: {error}", file=sys.stderr)
+        print(printable(f"Error: {error}"), file=sys.stderr)
         sys.exit(2 if isinstance(error, UsageError) else 1)
     finally:
         logger.removeHandler(handler)

@@ -1,7 +1,6 @@
 """`odc export`."""
 
 import enum
-import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -31,11 +30,12 @@ def export(
     """Write a checkpoint as a Hugging Face folder, with its tokenizer."""
     import torch
 
+    from odc.launch.terminal import say, warn
     from odc.registry import load_plugins
     from odc.training.checkpoints import export_checkpoint, open_newest
 
     load_plugins(plugin or [])
-    opened = open_newest(checkpoint, lambda message: print(f"Warning: {message}", file=sys.stderr))
+    opened = open_newest(checkpoint, warn)
     dtypes = {None: None, Dtype.bf16: torch.bfloat16, Dtype.fp32: torch.float32}
     export_checkpoint(
         opened,
@@ -45,4 +45,4 @@ def export(
         base=base,
         trust_remote_code=trust_remote_code,
     )
-    print(f"Saved step {opened.step} as {folder}.")
+    say(f"Saved step {opened.step} as {folder}.")

@@ -81,6 +81,12 @@ class Services(Protocol):
 class Feed(ABC):
     """Makes one run's batches. With `state_dict` and `load_state_dict`, it is saved in checkpoints."""
 
+    ready_batches_keep_state: ClassVar[bool] = False
+    """Whether making a batch that `is_ready` leaves `state_dict` as it was.
+
+    Otherwise a feed with state is never asked early, or it would be a batch ahead of any checkpoint.
+    """
+
     @abstractmethod
     def batch(self, step: int) -> Batch:
         """Collective. Called once for each step, in order."""

@@ -46,6 +46,8 @@ class Dpo(Objective):
 class DpoFeed(Feed):
     """Scores a pair under the reference when it is first met, and keeps the result."""
 
+    ready_batches_keep_state = True
+
     def __init__(self, beta: float, task: Task, services: Services) -> None:
         self._beta, self._task, self._services = beta, task, services
         self._train_reference = np.full((len(task.train), len(_SIDES)), np.nan)

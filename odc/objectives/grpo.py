@@ -123,6 +123,8 @@ class Grpo(Objective):
 class GrpoFeed(Feed):
     """Makes all of a round's rollouts before the round's first step."""
 
+    ready_batches_keep_state = True
+
     def __init__(self, options: Grpo, task: Task, services: Services) -> None:
         self._options, self._task, self._services = options, task, services
         self._sources = {where: self._source(where) for where in task.datasets}

@@ -13,7 +13,6 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from odc.comm import Group
-from odc.errors import UsageError
 from odc.sharding.agreement import find_difference
 
 _MOST_NAMED = 5
@@ -21,13 +20,14 @@ _BUFFER_ADVICE = "Average or broadcast them between steps, or put their modules 
 
 
 def check_replicated(model: nn.Module, group: Group) -> None:
-    """Refuse parameters whose copies differ, and warn of whatever else differs or will. Collective."""
+    """Warn of the copies that differ, or that will. Collective."""
     parameters = {name: p for name, p in model.named_parameters() if not isinstance(p, DTensor)}
     if difference := find_difference(group, _checksums("the unsharded parameter", parameters.items())):
-        raise UsageError(
-            f"Cannot attach: {difference}. Build the model from the same seed or weights on every rank."
+        _warn(
+            f"The ranks' models differ: {difference}. Build the model from the same seed or weights on every "
+            "rank, or broadcast its unsharded parameters before the first step."
         )
-    if trainable := [name for name, parameter in parameters.items() if parameter.requires_grad]:
+    elif trainable := [name for name, parameter in parameters.items() if parameter.requires_grad]:
         _warn(
             f"No fully_shard call manages {_some(trainable)}, as happens with ignored_params or an unsharded "
             "root. Each rank gets only the gradient of its own microbatches, so the copies will drift apart. "

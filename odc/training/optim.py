@@ -50,6 +50,15 @@ class OptimOptions:
             self.schedule
         ]
 
+    def build(self, parameters: Iterable[nn.Parameter]) -> torch.optim.Optimizer:
+        """A plugin that leaves the rate at its class's default gets `lr`."""
+        optimizer: torch.optim.Optimizer = self.type.build(self.groups(parameters), self.lr)
+        unset = getattr(inspect.signature(type(optimizer)).parameters.get("lr"), "default", None)
+        if all(isinstance(group["lr"], float) and group["lr"] == unset for group in optimizer.param_groups):
+            for group in optimizer.param_groups:
+                group["lr"] = self.lr
+        return optimizer
+
     def groups(self, parameters: Iterable[nn.Parameter]) -> Groups:
         """Matrices decay; biases and norms do not."""
         trainable = [parameter for parameter in parameters if parameter.requires_grad]

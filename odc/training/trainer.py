@@ -73,9 +73,7 @@ class Trainer:
         self._seeds = Seeds(config.train.seed if config.train.deterministic else None, world.device)
         with settings.explain_out_of_memory(), ExitStack() as stack:
             self.model = shard_model(inputs, world, settings, isinstance(config.transport, Collective))
-            self.optimizer = config.optimizer.build(
-                config.optim.groups(self.model.parameters()), config.optim.lr
-            )
+            self.optimizer = config.optim.build(self.model.parameters())
             if config.train.deterministic:
                 stack.enter_context(deterministic_kernels(world.group))
             self._engine = stack.enter_context(self._attach(watchdog))
@@ -161,8 +159,8 @@ class Trainer:
             yield result
 
     def _can_make_early(self, number: int) -> bool:
-        """Never for a feed with state, which would be a batch ahead of any checkpoint taken meanwhile."""
-        return not isinstance(self._feed, Stateful) and self._feed.is_ready(number)
+        feed = self._feed
+        return (feed.ready_batches_keep_state or not isinstance(feed, Stateful)) and feed.is_ready(number)
 
     def _batch(self, number: int) -> Batch:
         self._seeds.begin(number, "batch")

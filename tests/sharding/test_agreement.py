@@ -75,13 +75,10 @@ def warnings_of(case, device):
         fully_shard(model, mesh=mesh, ignored_params={model[1].weight} if is_ignored else None)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        try:
-            with odc.attach(model) as engine:
-                for _ in range(2):
-                    with engine.step():
-                        model(torch.randn(3, 4, device=device)).sum().backward()
-        except odc.UsageError as error:
-            return [f"Refused: {error}"]
+        with odc.attach(model) as engine:
+            for _ in range(2):
+                with engine.step():
+                    model(torch.randn(3, 4, device=device)).sum().backward()
     return [
         str(each.message) for each in caught if "ranks" in str(each.message) or "drift" in str(each.message)
     ]
@@ -93,7 +90,7 @@ def warnings_of(case, device):
     [
         ("ignored", "No fully_shard call manages 1.weight,"),
         ("unsharded root", "No fully_shard call manages 1.weight, 1.bias,"),
-        ("other seed", "Refused: Cannot attach: the unsharded parameter 1.weight"),
+        ("other seed", "models differ: the unsharded parameter 1.weight"),
         ("batch norm", "running_var of 3 follow"),
         ("other buffer", "the buffer 2.table"),
         ("changing buffer", "A step changed the buffers 2.seen."),

@@ -13,6 +13,7 @@ from odc.errors import printable
 from odc.objectives import Feed
 from odc.objectives.sft import Sft, SftFeed
 from odc.training import Config, Optimizer, train
+from odc.training.optim import OptimOptions
 from tests.training.checkpoints.helpers import assert_same_weights, changed, crashed_copy, finish, run
 from tests.training.checkpoints.test_resuming import signal_rank_1
 from tests.training.reference import read_metrics, write_rows
@@ -130,3 +131,13 @@ def test_an_entry_that_is_not_registered_trains_and_is_recorded(ranks, values):
     folder = ranks(2).run(train_with_an_instance, changed(values, train={"steps": 1}))[0]
     assert len(read_metrics(folder)) == 1
     assert f"{__name__}.Unregistered" in (folder / "config.yaml").read_text()
+
+
+class WithoutRate(Optimizer):
+    def build(self, groups, lr):
+        return torch.optim.AdamW(groups)
+
+
+def test_an_optimizer_that_was_given_no_rate_takes_the_configs():
+    optimizer = OptimOptions(WithoutRate(), lr=0.25).build(torch.nn.Linear(2, 2).parameters())
+    assert [group["lr"] for group in optimizer.param_groups] == [0.25, 0.25]
