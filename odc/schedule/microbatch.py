@@ -81,17 +81,21 @@ class Microbatch:
         self.owner = owner
         """The rank that the plan gave it to: another one, if it was stolen."""
         self._tokens, self._caller, self._device, self._share = tokens, caller, device, share
+        self._packed: Packed | None = None
 
-    @cached_property
+    @property
     def packed(self) -> Packed:
         """Its tokens and their positions, laid end to end on the device."""
+        if self._packed is not None:
+            return self._packed
         if self._tokens is None:
             raise UsageError("A step of lengths has no tokens. Give the microbatch's samples to its `pack`.")
         return self.pack([self._tokens[item] for item in self.items])
 
     def pack(self, samples: Sequence[Tokens]) -> Packed:
         """In a step of lengths, packs this rank's tokens of the `(input_ids, labels)` of `items`."""
-        return self._share.pack(samples, self._device) if self._share else pack(samples, self._device)
+        self._packed = self._share.pack(samples, self._device) if self._share else pack(samples, self._device)
+        return self._packed
 
     @property
     def inputs(self) -> dict[str, Any]:

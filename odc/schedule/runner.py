@@ -91,7 +91,7 @@ class Runner:
                 with self._stopwatch.stretch(), meeting as met:
                     items, share = shared.samples_of(rank), Share(shared, rank, lengths, met)
                     microbatch = Microbatch(items, rank, tokens, self._caller, device, share)
-                    yield from self._watched(microbatch, must_run=True, must_finish=True)
+                    yield from self._watched(microbatch)
                 self._ran.append((True, rank, number, self._had_backward))
         own = ((rank, number) for number in range(len(plan.solo[rank])))
         for owner, number in self._claims.claim(plan, workload) if self._claims else own:
@@ -99,21 +99,22 @@ class Runner:
                 microbatch = Microbatch(plan.solo[owner][number], owner, tokens, self._caller, device)
                 # To leave out one that trains nothing changes nothing, unless other ranks keep step with it.
                 matters = self.engine.lockstep or tokens is None or len(microbatch.targets) > 0
-                yield from self._watched(
-                    microbatch, must_run=matters and tokens is not None, must_finish=matters
-                )
+                yield from self._watched(microbatch, matters, may_run_elsewhere=tokens is None)
             self._ran.append((False, owner, number, self._had_backward))
         self._has_finished = True
 
-    def _watched(self, microbatch: Microbatch, must_run: bool, must_finish: bool) -> Iterator[Microbatch]:
+    def _watched(
+        self, microbatch: Microbatch, matters: bool = True, may_run_elsewhere: bool = False
+    ) -> Iterator[Microbatch]:
+        """With `may_run_elsewhere`, it is enough to pack it, as an objective does for its reference model."""
         self._has_run = self._needs_backward = self._had_backward = False
         yield microbatch
         which = f"Rank {self.group.rank}'s microbatch of samples {list(microbatch.items)}"
-        if must_run and not self._has_run:
+        if matters and not (self._has_run or (may_run_elsewhere and microbatch._packed is not None)):
             raise UsageError(
                 f"{which} was never run. Call the model on each microbatch before taking the next."
             )
-        if must_finish and self._needs_backward and not self._had_backward:
+        if matters and self._needs_backward and not self._had_backward:
             raise UsageError(
                 f"{which} had no backward, so its gradient would be missing. Call backward before "
                 "taking the next microbatch, or evaluate under torch.no_grad()."

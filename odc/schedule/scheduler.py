@@ -83,6 +83,11 @@ class Scheduler:
         if group.rank == 0 and not model.splits and (wants_splits or not model.packs):
             how = "whole" if model.packs else "whole, one at a time"
             logging.getLogger("odc").warning(f"Samples run {how}: {model.whole_because}.")
+        if group.rank == 0 and group.size > 1 and engine.reduce == "mean":
+            logging.getLogger("odc").warning(
+                f"The engine divides gradients by its {group.size} ranks. For the gradient of one process, "
+                "attach with reduce='sum', or multiply the loss by the number of ranks."
+            )
 
         blocks: list[nn.Module] = [unit.module for unit in units if unit.module is not engine.model]  # type: ignore[misc]
         template = Items(

@@ -47,8 +47,6 @@ class Step:
         counts = [np.count_nonzero(labels[1:] != UNTRAINED) for _, labels in planned.tokens or ()]
         self.target_counts = torch.tensor(counts, dtype=torch.int64)
         """How many targets each sample has, in host memory."""
-        self.trained_tokens = int(sum(counts))
-        """How many targets all samples have together."""
         self.predicted: Timeline = predict(planned.plan, planned.workload, collective=planner.lockstep)
         """What the cost model expects."""
         self.timeline: Timeline | None = None
@@ -59,6 +57,13 @@ class Step:
         self._context: AbstractContextManager[None] | None = None
         self._microbatches: Iterator[Microbatch] | None = None
         self._taken: list[Microbatch] = []
+
+    @property
+    def trained_tokens(self) -> int:
+        """How many targets all samples have together."""
+        if self._planned.tokens is None and self._planned.workload.lengths:
+            raise UsageError("A step of lengths has not seen the labels. Count the trained tokens yourself.")
+        return int(self.target_counts.sum())
 
     def __enter__(self) -> Self:
         if self._context is not None:

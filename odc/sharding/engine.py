@@ -125,7 +125,8 @@ class Engine:
         self.model = model
         """The module that was attached."""
         self._units = units
-        self._reduce = reduce
+        self.reduce = reduce
+        """Whether gradients are the "mean" or the "sum" over ranks."""
         self._exchange = exchange
         self._refusal: str | None = None
         self._step_failed = False
@@ -150,7 +151,7 @@ class Engine:
             with ExitStack() as stack:
                 # After a forward with no backward the root is still unsharded, with old weights.
                 self._reshard()
-                if self._reduce == "sum" and any(unit.ranks > 1 for unit in self._units):
+                if self.reduce == "sum" and any(unit.ranks > 1 for unit in self._units):
                     for unit in self._units:
                         stack.enter_context(unit.summing())
                 if self._buffers:

@@ -5,15 +5,28 @@ import random
 from dataclasses import dataclass
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.fsdp import MixedPrecisionPolicy
+from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
+import odc
 from odc import UsageError
 from odc.balance import Plan, Policy, Split
+from odc.models.transformers.stock import StockCaller
 from tests.models.helpers import SPLITTING
-from tests.schedule.helpers import check_step, samples_of, scheduled, train_step, twins
+from tests.schedule.helpers import (
+    assert_same_gradients,
+    check_step,
+    log_probs_alone,
+    samples_of,
+    scheduled,
+    train_step,
+    twins,
+)
 from tests.sharding.test_gradients import DEVICES
 
 
@@ -109,6 +122,20 @@ def mix_tokens(model):
     return model
 
 
+def own_attention(model):
+    def sharper(*arguments, scaling, **options):
+        return sdpa_attention_forward(*arguments, scaling=3 * scaling, **options)
+
+    AttentionInterface.register("sharper", sharper)
+    model.config._attn_implementation = "sharper"
+    return model
+
+
+def with_dropout_for_later(model):
+    model.config.attention_dropout = 0.1
+    return model.eval()
+
+
 def unable_to_split(name, change):
     model, reference = twins(name, change=change)
     with mock.patch.object(logging.getLogger("odc"), "warning") as warning, scheduled(model) as scheduler:
@@ -130,6 +157,8 @@ def unable_to_split(name, change):
         ("qwen3_5_text", torch.nn.Module.train, "linear_attention"),
         ("phimoe", torch.nn.Module.eval, "relates tokens"),
         ("llama", mix_tokens, "this LlamaForCausalLM relates tokens"),
+        ("llama", own_attention, "an attention of its own"),
+        ("llama", with_dropout_for_later, "attention_dropout=0.1"),
     ],
 )
 def test_a_model_that_fails_the_trial_trains_whole_samples_and_says_why_once(ranks, name, change, reason):
@@ -201,3 +230,73 @@ def around_a_step():
 
 def test_outside_a_step_the_model_is_as_it_was_and_closing_the_engine_closes_the_scheduler(ranks):
     ranks(2).run(around_a_step)
+
+
+def compiled():
+    model, reference = twins("mistral")
+    for layer in model.model.layers:
+        layer.compile(backend="aot_eager")
+    with scheduled(model) as scheduler:
+        return check_step(model, reference, scheduler, samples_of(57, 9, 4)).plan
+
+
+def test_compiled_blocks_split(ranks):
+    assert ranks(2).run(compiled)[0].splits
+
+
+def scale_logits(model):
+    model.lm_head.register_forward_hook(lambda _, __, logits: logits / 4)
+    return model
+
+
+def with_changed_head():
+    model, reference = twins(change=scale_logits)
+    samples = samples_of(57, 9)
+    with scheduled(model) as scheduler, torch.no_grad():
+        with scheduler.step(samples) as step:
+            results = [microbatch.log_probs(0.5) for microbatch in step]
+        torch.testing.assert_close(step.in_order(results), log_probs_alone(reference, samples, 0.5))
+
+
+def test_log_probs_follow_a_head_that_was_changed(ranks):
+    ranks(2).run(with_changed_head)
+
+
+def from_lengths():
+    model, reference = twins()
+    samples = samples_of(57, 9, 4)
+    with scheduled(model) as scheduler:
+        with scheduler.step_of_lengths([57, 9, 4]) as step:
+            for microbatch in step:
+                microbatch.pack(
+                    [(np.array(samples[n]["input_ids"]), samples[n]["labels"]) for n in microbatch.items]
+                )
+                microbatch.log_probs().sum().backward()
+        torch.cat(log_probs_alone(reference, samples)).sum().backward()
+        assert_same_gradients(model, reference)
+        with pytest.raises(UsageError, match="Count the trained tokens"):
+            assert step.trained_tokens
+        with pytest.raises(odc.OdcError, match="never run"), scheduler.step_of_lengths([5, 5]) as step:
+            list(step)
+
+
+def test_a_step_of_lengths_runs_what_the_loop_packs(ranks):
+    ranks(2).run(from_lengths)
+
+
+def with_averaging_engine():
+    with mock.patch.object(logging.getLogger("odc"), "warning") as warning, odc.attach(twins()[0]) as engine:
+        odc.Scheduler(engine, 40)
+    return [call.args[0] for call in warning.call_args_list]
+
+
+def test_an_engine_that_averages_is_pointed_out_once(ranks):
+    (said,), silence = ranks(2).run(with_averaging_engine)
+    assert "reduce='sum'" in said
+    assert not silence
+
+
+def test_a_config_whose_layers_differ_has_costs():
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model("gemma4_text"))
+    assert StockCaller(model, model).capabilities.flops.per_token_squared > 0

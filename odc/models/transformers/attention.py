@@ -23,6 +23,7 @@ def packed_inputs(batch: Packed) -> dict[str, Any]:
     return {"input_ids": ids, "position_ids": positions, "use_cache": False, "odc_attention": batch.attend}
 
 
+@torch.compiler.disable  # It waits for peers, and its shapes are those of the step's plan.
 def _packed_attention(
     module: nn.Module,
     query: torch.Tensor,
@@ -38,7 +39,10 @@ def _packed_attention(
     **others: Any,
 ) -> tuple[torch.Tensor, None]:
     if odc_attention is None:
-        raise UsageError("Inside a scheduler's step, the model must be called with `**microbatch.inputs`.")
+        raise UsageError(
+            "Inside a scheduler's step, the model must be called with `**microbatch.inputs`. If this is "
+            "another model, give it a copy of the config: it shares its attention setting with the first."
+        )
     if attention_mask is not None or others.get("s_aux") is not None:
         raise UsageError("The model has a mask of its own, or attention sinks.")
     if dropout:

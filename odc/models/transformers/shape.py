@@ -37,6 +37,8 @@ def unit_paths(network: Any) -> list[str]:
 
 def costs_of(text: Any, units: list[nn.Module], vocab_size: int, width: int) -> tuple[FlopCounts, int]:
     """FLOPs, and activations per token. A token pays only for the experts that it is sent to."""
+    if getattr(text, "is_heterogeneous", False):  # Its layers differ, and the first stands for all.
+        text = text.per_layer_config[0]
     experts = next(filter(None, (getattr(text, key, 0) for key in _EXPERT_COUNTS)), 1)
     used = (getattr(text, "num_experts_per_tok", None) or experts) / experts
     weights = edges = 0.0

@@ -1,23 +1,25 @@
 """Calls a transformers model that the user has built and sharded, leaving its code as it is."""
 
 import dataclasses
+import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 
-from odc.errors import UsageError
 from odc.kernels.head import Head
 from odc.models.calling import Caller
 from odc.models.capabilities import Capabilities
 from odc.models.packing import Packed
 from odc.models.transformers.attention import PACKED, packed_inputs
 from odc.models.transformers.shape import costs_of, max_length_of, unit_paths
-from odc.models.transformers.trial import Findings, packing_obstacle, trial_batch, try_out
+from odc.models.transformers.trial import Findings, is_near, packing_obstacle, trial_batch, try_out
 
-_DROPOUT_KEYS = ("attention_dropout", "attn_pdrop")
+_DROPOUT_KEYS = ("attention_dropout", "attn_pdrop", "attention_probs_dropout_prob")
+_STOCK_ATTENTION = re.compile(r"eager|sdpa|flex_attention|.*flash[-_]att.*")
 
 
 class StockCaller(Caller):
@@ -26,6 +28,7 @@ class StockCaller(Caller):
     def __init__(self, model: nn.Module, network: Any) -> None:
         self._model, self._network, self._config = model, network, network.config.get_text_config()
         self._findings: Findings | None = None
+        self._has_plain_head = False
         vocab_size, width = network.get_input_embeddings().weight.shape
         units = [network.get_submodule(path) for path in unit_paths(network)]
         flops, _ = costs_of(self._config, units, vocab_size, width)
@@ -44,23 +47,44 @@ class StockCaller(Caller):
             self._findings = try_out(self._network.config, trust_remote_code=False)
         except Exception as error:  # A config that cannot be shrunk may fail in any way.
             return f"{name} could not be tried ({' '.join(str(error).split())[:200]})"
-        if self._findings.unpacked_because:
-            return self._findings.unpacked_because
-        if self._network.training and (
-            key := next((k for k in _DROPOUT_KEYS if getattr(self._config, k, 0)), None)
-        ):
-            return f"{name} has {key}={getattr(self._config, key)}, and ODC's attention has no dropout"
+        batch, tolerance = trial_batch(device), max(2e-4, 4 * torch.finfo(dtype).eps)
 
         def run(batch: Packed) -> torch.Tensor:
             return self._model(**packed_inputs(batch)).logits[0].float()
 
-        with ExitStack() as stack, torch.no_grad(), self.prepared():
+        with ExitStack() as stack, torch.no_grad():
             for module in self._model.modules():
                 stack.callback(setattr, module, "training", module.training)
                 module.training = False
-            batch, tolerance = trial_batch(device), max(2e-4, 4 * torch.finfo(dtype).eps)
-            obstacle = packing_obstacle(run, batch, run(batch), tolerance)
+            self._has_plain_head = self._head_is_plain(self._findings, batch.input_ids, tolerance)
+            if obstacle := self._findings.unpacked_because or self._configured_obstacle(name):
+                return obstacle
+            with self.prepared():
+                obstacle = packing_obstacle(run, batch, run(batch), tolerance)
         return obstacle and f"this {name} {obstacle}"
+
+    def _configured_obstacle(self, name: str) -> str | None:
+        if not _STOCK_ATTENTION.fullmatch(attention := self._config._attn_implementation or "eager"):
+            return f"this {name} has an attention of its own, {attention}, which ODC's would replace"
+        if key := next((each for each in _DROPOUT_KEYS if getattr(self._config, each, 0)), None):
+            return f"{name} has {key}={getattr(self._config, key)}, and ODC's attention has no dropout"
+        return None
+
+    def _head_is_plain(self, findings: Findings, input_ids: torch.Tensor, tolerance: float) -> bool:
+        """Whether the chunked head makes this instance's logits, which a hook or a subclass may change."""
+        layer, products = self._network.get_output_embeddings(), []
+        if not isinstance(layer, nn.Linear) or type(layer).forward is not nn.Linear.forward:
+            return False
+
+        def multiply(_: nn.Module, args: tuple[torch.Tensor]) -> None:
+            products.append(F.linear(args[0].to(layer.weight.dtype), layer.weight, layer.bias).float())
+
+        with layer.register_forward_pre_hook(multiply):
+            logits = self._model(input_ids=input_ids[None], use_cache=False).logits.float()
+        if len(products) != 1:
+            return False
+        expected, cap = products[0] * findings.logit_scale, findings.logit_cap
+        return is_near(logits, expected if cap is None else (expected / cap).tanh() * cap, tolerance)
 
     def conclude(self, obstacle: str | None) -> None:
         """Set `capabilities`, given what `find_obstacle` has found on any rank."""
@@ -80,8 +104,9 @@ class StockCaller(Caller):
     def log_probs(self, batch: Packed, temperature: float) -> torch.Tensor:
         """The chunked head runs in a hook of the model's own, when FSDP2 has gathered its weight."""
         layer, findings, results = self._network.get_output_embeddings(), self._findings, []
-        if findings is None or not isinstance(layer, nn.Linear):
-            raise UsageError("log_probs() needs a head that is one linear layer. Use the model's logits.")
+        if findings is None or not self._has_plain_head:
+            logits = self._model(**self.inputs(batch)).logits[0].float()
+            return -F.cross_entropy(logits / temperature, batch.targets, reduction="none")
 
         def divert(_: nn.Module, args: tuple[torch.Tensor]) -> torch.Tensor:
             head = Head(layer.weight, layer.bias, findings.logit_scale, findings.logit_cap)

@@ -52,7 +52,7 @@ def try_out(config: Any, trust_remote_code: bool) -> Findings:
         network, tap = _stand_in(small, trust_remote_code, "eager")
         name, batch = type(network).__name__, trial_batch(torch.device("cpu"))
         alone = tap.one_by_one(network, batch)
-        if not _near(alone[_LENGTH:], alone[:_PREFIX]):
+        if not is_near(alone[_LENGTH:], alone[:_PREFIX]):
             raise UsageError(f"{name} is not causal: its output at a token depends on later tokens.")
         scale, cap = _logit_shape(network, tap)
         del network, tap
@@ -105,7 +105,7 @@ def packing_obstacle(
     shuffled = replace(
         batch, input_ids=batch.input_ids[order], positions=batch.positions[order], attention=in_order
     )
-    if _near(run(shuffled)[back], expected, tolerance):
+    if is_near(run(shuffled)[back], expected, tolerance):
         return None
     return "relates tokens in a way that packed attention does not cover"
 
@@ -132,7 +132,7 @@ def _split_width(run: Callable[[Packed], torch.Tensor], batch: Packed, expected:
 
     part = replace(batch, input_ids=batch.input_ids[rows], positions=batch.positions[rows], attention=replay)
     widths = (key[0].numel() + value[0].numel() for key, value in seen)
-    return max(widths, default=0) if _near(run(part), expected[rows]) else 0
+    return max(widths, default=0) if is_near(run(part), expected[rows]) else 0
 
 
 def _logit_shape(network: Any, tap: HeadTap) -> tuple[float, float | None]:
@@ -147,7 +147,7 @@ def _logit_shape(network: Any, tap: HeadTap) -> tuple[float, float | None]:
     scale, top = logits[0, 0].item() / tiny, logits[1, 0].item()
     cap = top if top < scale * huge / 2 else None
     expected = torch.tensor(ordinary)[:, None].expand(-1, tap.vocab_size) * scale
-    if not _near(logits[2:], expected if cap is None else (expected / cap).tanh() * cap):
+    if not is_near(logits[2:], expected if cap is None else (expected / cap).tanh() * cap):
         raise UsageError(
             f"{type(network).__name__} cannot be trained: it does more to its logits than scale and cap them."
         )
@@ -179,5 +179,5 @@ def _stand_in(config: Any, trust_remote_code: bool, attention: str) -> tuple[Any
     return network, tap
 
 
-def _near(actual: torch.Tensor, expected: torch.Tensor, tolerance: float = _TOLERANCE) -> bool:
+def is_near(actual: torch.Tensor, expected: torch.Tensor, tolerance: float = _TOLERANCE) -> bool:
     return actual.shape == expected.shape and bool((actual - expected).norm() <= tolerance * expected.norm())
