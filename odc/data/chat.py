@@ -102,7 +102,7 @@ class ChatTemplate(Renderer):
             answered = located.marked[index + 1 : last_result + 1] if "." not in key else []
             closing = self._closing(located, _window(located.marked, index) + answered, key)
         end, has_stop = self._end(located, key, closing)
-        if self._open_ending and not located.text.endswith(self._stop or "", 0, end):
+        if self._has_no_closing_token and not located.text.endswith(self._stop or "", 0, end):
             return self._ended_by_header(located, index, key, closing, [*spans, (start, end)])
         return Turn([*spans, (start, end)], has_stop)
 
@@ -168,24 +168,17 @@ class ChatTemplate(Renderer):
         self, located: Located, index: int, key: str, closing: str, spans: list[Span]
     ) -> Turn:
         """Under a template with no closing token, the model stops by writing the next turn's header."""
-        text, closing, appended = located.text, closing.rstrip(), ""
+        text, closing = located.text, closing.rstrip()
         end = located.positions[key] + len(closing)
         if index == len(located.marked) - 1:
-            appended = self._open_ending
-            if calls := located.chat.messages[index].calls:
-                result = Message("tool", "a", others={"tool_call_id": calls[0].get("id")})
-                answered = [*_window(located.marked, index), self._spell(result)]
-                rest = _after(self._render(answered, located.chat), key) or ""
-                header = self._next_control.match(rest, len(closing))
-                appended = header[0] if header else appended
-            # The render may end with the white space that precedes a header.
-            appended = appended.removeprefix(text[end:])
-            end = len(text) + len(appended)
-        elif header := self._next_control.match(text, end):
-            end = header.end()
-        else:
+            calls = located.chat.messages[index].calls
+            link = {"tool_call_id": calls[0].get("id")} if calls else {}
+            reply = self._spell(Message("tool" if calls else "user", "a", others=link))
+            continued = self._render([*_window(located.marked, index), reply], located.chat)
+            text = text[:end] + (_after(continued, key) or "")[len(closing) :]
+        if not (header := self._next_control.match(text, end)):
             return Turn(spans, has_stop=False)
-        return Turn([*spans[:-1], (spans[-1][0], end)], True, appended)
+        return Turn([*spans[:-1], (spans[-1][0], header.end())], True, text[len(located.text) : header.end()])
 
     @cached_property
     def _between_turns(self) -> str:
@@ -201,11 +194,10 @@ class ChatTemplate(Renderer):
         return self._eos if self._eos in between else next(iter(between), None)
 
     @cached_property
-    def _open_ending(self) -> str:
-        """If the template writes no token after a last answer, the one that a next question begins with."""
+    def _has_no_closing_token(self) -> bool:
+        """Whether the template writes nothing after a last answer, and a token before a next question."""
         last = self._try({"role": "user", "content": "a"}, {"role": "assistant", "content": PROBE})
-        header = self._next_control.match(self._between_turns)
-        return header[0] if header and PROBE in last and not last.partition(PROBE)[2].strip() else ""
+        return last.rstrip().endswith(PROBE) and self._next_control.match(self._between_turns) is not None
 
 
 def _results(messages: list[Message], index: int) -> list[int]:
