@@ -84,15 +84,15 @@ class Fields:
         # Mapping one source of tokens rules out the others, and a mapped column serves no second field.
         ruled_out = _SOURCES if any(source in mapped for source in _SOURCES) else ()
         taken = {fold(path) for path in mapped.values()}
-        for name, field in _FIELD_OF.items():
-            column = self._columns.get(name, "")
-            if column and values[column] is not None and name not in taken and field not in ruled_out:
+        for name in filter(self._columns.__contains__, _FIELD_OF):
+            field, column = _FIELD_OF[name], self._columns[name]
+            if values[column] is not None and name not in taken and field not in ruled_out:
                 self._found.setdefault(field, (values[column], column))
         if "input" in self and not any(source in self for source in _SOURCES):
             self._found["prompt"] = self._found.pop("input")
 
     def __contains__(self, field: str) -> bool:
-        return self.peek(field)[0] is not None
+        return field in self._found and self._found[field][0] is not None
 
     def peek(self, field: str) -> tuple[Any, str]:
         """A field's value, or None, and the name of its column."""

@@ -203,7 +203,7 @@ class Encoder:
         return Sample(*row)
 
     def _check_range(self, ids: np.ndarray, subject: str) -> None:
-        outside = ids[(ids < 0) | (ids >= self._vocab_size)]
+        outside = ids[ids.view(np.uint64) >= self._vocab_size]  # As unsigned, a negative id is huge.
         if len(outside):
             raise RowError(
                 f"{subject} the id {outside[0]}, outside the vocabulary of {self._vocab_size}. "

@@ -67,6 +67,7 @@ def _words(key: str) -> str:
     return "_".join(re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|(?<=base)64|[^\x00-\x7f]+", key)).lower()
 
 
+@functools.lru_cache(maxsize=64)
 def is_switch(key: str) -> bool:
     return _SWITCH.fullmatch(words(key)) is not None
 

@@ -31,9 +31,10 @@ class Renderer:
 
     def __init__(self, tokenizer: Tokenizer, variables: Mapping[str, Any]) -> None:
         # Not in `_render`, since transformers' lazy imports are unsafe from several threads at once.
+        from jinja2 import TemplateSyntaxError
         from transformers.utils.chat_template_utils import render_jinja_template
 
-        self._jinja = render_jinja_template
+        self._jinja, self._syntax_error = render_jinja_template, TemplateSyntaxError
         source = tokenizer.chat_template
         assert source is not None
         self._sources = source if isinstance(source, dict) else {"default": source}
@@ -49,7 +50,6 @@ class Renderer:
 
     def _render(self, messages: list[Spelled], chat: Chat, generate: bool = False) -> str:
         """Render `messages` with the tools and variables of `chat`."""
-        from jinja2 import TemplateSyntaxError
 
         def render(spelled: list[Spelled]) -> str:
             options = {**self._variables, **chat.variables, "tools": chat.tools}
@@ -63,7 +63,7 @@ class Renderer:
                 return render(messages)
             except TypeError:  # Some templates join a call's arguments to a string.
                 return render([_with_text_arguments(message) for message in messages])
-        except TemplateSyntaxError as error:
+        except self._syntax_error as error:
             raise UsageError(
                 f"Line {error.lineno} of the chat template is not valid Jinja: {error.message} {self.advice}"
             ) from None
