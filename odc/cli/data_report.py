@@ -11,7 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from odc.data import IGNORE, Dataset, Pair, Prompt, Sample, Tokenizer
-from odc.errors import printable
+from odc.launch.terminal import for_stream
 
 _OPEN, _CLOSE = "[[", "]]"
 _RUN_TOKENS = 80
@@ -32,7 +32,7 @@ def show(dataset: Dataset[Any], tokenizer: Tokenizer | None, *, as_json: bool, s
     for what, count in report.findings().items():
         console.print(f"  {count:,} {what}", style="yellow")
         if what in report.examples:
-            console.print(_printable(f"    {report.examples[what]}"), soft_wrap=True)
+            console.print(for_stream(f"    {report.examples[what]}", sys.stdout, keep=""), soft_wrap=True)
     if report.longest > report.max_length:
         console.print(f"Longest sample as written: {report.longest:,} tokens")
     for what, names in (
@@ -41,7 +41,7 @@ def show(dataset: Dataset[Any], tokenizer: Tokenizer | None, *, as_json: bool, s
         ("Keys in messages not used", report.unused_keys),
     ):
         if names:
-            console.print(_printable(f"{what}: {', '.join(names)}"), soft_wrap=True)
+            console.print(for_stream(f"{what}: {', '.join(names)}", sys.stdout, keep=""), soft_wrap=True)
     if samples > 0 and dataset.kind != "prompts":
         console.print(f"\nTrained tokens stand between {_OPEN} and {_CLOSE}.")
     for index in range(min(samples, len(dataset))):
@@ -91,7 +91,7 @@ def _marked(sample: Sample, tokenizer: Tokenizer | None) -> Text:
             head = _spell(sample.input_ids, start, start + _RUN_TOKENS // 2, tokenizer)
             tail = _spell(sample.input_ids, end - _RUN_TOKENS // 2, end, tokenizer)
             run = f"{head} ...({end - start - _RUN_TOKENS:,} tokens)... {tail}"
-        run = _printable(run, keep="\n\t")
+        run = for_stream(run, sys.stdout)
         if trained[start]:
             text.append(f"{_OPEN}{run}{_CLOSE}", style="bold green")
         else:
@@ -108,9 +108,3 @@ def _spell(ids: np.ndarray, start: int, end: int, tokenizer: Tokenizer | None) -
     before = tokenizer.decode(ids[max(start - 1, 0) : start])
     joined = tokenizer.decode(ids[max(start - 1, 0) : end])
     return joined[len(before) :] if joined.startswith(before) else tokenizer.decode(ids[start:end])
-
-
-def _printable(text: str, keep: str = "") -> str:
-    """Escapes control codes, which a terminal would obey, and characters that it cannot show."""
-    encoding = sys.stdout.encoding or "utf-8"
-    return printable(text, keep).encode(encoding, "backslashreplace").decode(encoding)

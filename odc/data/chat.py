@@ -188,10 +188,14 @@ class ChatTemplate(Renderer):
         return pieces[1] if len(pieces) == 3 else ""
 
     @cached_property
+    def _with_last_answer(self) -> str:
+        """The render of a question and an answer that is PROBE."""
+        return self._try({"role": "user", "content": "a"}, {"role": "assistant", "content": PROBE})
+
+    @cached_property
     def stops_only_last_turn(self) -> bool:
         """Whether a last answer ends with a token that earlier ones lack, as under gpt-oss's template."""
-        last = self._try({"role": "user", "content": "a"}, {"role": "assistant", "content": PROBE})
-        stop = self._control.search(last.partition(PROBE)[2])
+        stop = self._control.search(self._with_last_answer.partition(PROBE)[2])
         return stop is not None and bool(self._between_turns) and stop[0] not in self._between_turns
 
     @cached_property
@@ -203,7 +207,7 @@ class ChatTemplate(Renderer):
     @cached_property
     def _has_no_closing_token(self) -> bool:
         """Whether the template writes nothing after a last answer, and a token before a next question."""
-        last = self._try({"role": "user", "content": "a"}, {"role": "assistant", "content": PROBE})
+        last = self._with_last_answer
         return last.rstrip().endswith(PROBE) and self._next_control.match(self._between_turns) is not None
 
 

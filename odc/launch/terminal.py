@@ -8,14 +8,17 @@ from typing import TextIO
 from odc.errors import printable
 
 
+def for_stream(text: str, stream: TextIO, keep: str = "\t\n") -> str:
+    """Escape control codes, except those in `keep`, and the characters that `stream` cannot encode."""
+    encoding = getattr(stream, "encoding", None) or "utf-8"
+    return printable(text, keep).encode(encoding, "backslashreplace").decode(encoding)
+
+
 def say(message: str, stream: TextIO | None = None) -> None:
     """Print to `stream`, or to standard output. A full disk or a closed pipe loses only the message."""
     stream = stream or sys.stdout
-    encoding = getattr(stream, "encoding", None) or "utf-8"
     with contextlib.suppress(OSError):
-        print(
-            printable(message).encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True
-        )
+        print(for_stream(message, stream), file=stream, flush=True)
 
 
 def warn(message: str) -> None:

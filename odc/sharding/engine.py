@@ -81,8 +81,6 @@ def attach(
         "sharding": sharding,
         "accumulate": accumulate,
         "reduce": reduce,
-    }
-    choices |= {
         "constant_frozen": constant_frozen,
         "deterministic": deterministic,
         "watchdog": bool(watchdog),
