@@ -16,7 +16,7 @@ import threading
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
-from itertools import chain, cycle, zip_longest
+from itertools import chain, zip_longest
 
 import torch
 
@@ -67,8 +67,7 @@ class DaemonSums(Sums):
         self._sent, self._in_flight, self._served = (dict.fromkeys(self._group.peers, 0) for _ in range(3))
         self._serving, self._recalled = threading.Lock(), threading.Event()
         self._attended_until, self._closing = 0.0, False
-        # A layer's backward calls `serve` twice. Pieces pile up in between, to be served together.
-        self._is_due = cycle((True, False))
+        self._has_just_added = False
         self._thread = threading.Thread(target=self._run_daemon, name="odc-daemon", daemon=True)
         self._thread.start()
 
@@ -77,7 +76,7 @@ class DaemonSums(Sums):
         itemsize = self.local.itemsize
         for owner, tensor in remote.items():
             check_span(tensor, itemsize * start, itemsize * self._numels[owner], itemsize)
-        self.serve()
+        self._attend(is_adding=True)
         pieces = [self._pieces(owner, tensor, start) for owner, tensor in remote.items()]
         # Piece by piece round the owners, so that each has time to free a slot.
         with self._connection.overlapping():
@@ -93,7 +92,7 @@ class DaemonSums(Sums):
             super().scatter(rows, start, scale)
             return
         check_range(itemsize * start, itemsize * (start + numel), itemsize * min(self._numels))
-        self.serve()
+        self._attend(is_adding=True)
         flat, step = rows.as_strided(((size - 1) * stride + numel,), (1,)), self._slot_bytes // rows.itemsize
         with self._connection.overlapping():
             for done in range(0, numel, step) if size > 1 else ():
@@ -102,12 +101,7 @@ class DaemonSums(Sums):
         self._add(rows[self._group.rank], self._group.rank, start, scale)
 
     def serve(self) -> None:
-        self._attended_until = time.monotonic() + _ATTENDED_S
-        if next(self._is_due) and self._serving.acquire(blocking=False):
-            try:
-                self._empty_inboxes(0)
-            finally:
-                self._serving.release()
+        self._attend(is_adding=False)
 
     def flush(self) -> None:
         self._recall_daemon()
@@ -118,6 +112,16 @@ class DaemonSums(Sums):
         self._closing = True
         self._recall_daemon()
         self._thread.join(self._group.timeout_s)
+
+    def _attend(self, is_adding: bool) -> None:
+        """Once a layer: a gather between two reduces leaves pieces to pile up, and be served together."""
+        self._attended_until = time.monotonic() + _ATTENDED_S
+        is_due, self._has_just_added = is_adding or not self._has_just_added, is_adding
+        if is_due and self._serving.acquire(blocking=False):
+            try:
+                self._empty_inboxes(0)
+            finally:
+                self._serving.release()
 
     def _pieces(self, owner: int, tensor: torch.Tensor, start: int) -> list[tuple[torch.Tensor, int, int]]:
         step, numel = self._slot_bytes // tensor.itemsize, tensor.numel()

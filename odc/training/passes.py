@@ -18,6 +18,7 @@ from odc.schedule.stopwatch import WeightTimer
 from odc.sharding import Engine
 from odc.sharding.staleness import StaleEngine
 from odc.training.determinism import Seeds
+from odc.training.gathered_weights import GatheredWeights
 from odc.training.router_loss import RouterTerms, router_metrics
 
 
@@ -60,10 +61,11 @@ class Passes:
         seeds: Seeds,
         reads_samples: bool,
         router_loss: float = 0.0,
+        weights: GatheredWeights | None = None,
     ) -> None:
         """With `reads_samples`, the scheduler may ask batches for their `samples`."""
         self._reads_samples, self._engine = reads_samples, engine
-        self._router_loss = router_loss
+        self._router_loss, self._weights = router_loss, weights
         self._model, self._scheduler, self._ranks, self._seeds = model, scheduler, ranks, seeds
 
     def plan(self, batch: Batch) -> Step:
@@ -83,7 +85,12 @@ class Passes:
         """
         items: list[int] = []
         rows, before, routers = [], self._bytes_moved(), RouterTerms(self._model, self._router_loss, batch)
-        with self._measuring(detailed, backward) as (hits, timer), _entered(step):
+        weights = self._weights if backward else None
+        with (
+            weights.kept_if_there_is_room(step, batch.lengths) if weights else nullcontext(),
+            self._measuring(detailed, backward) as (hits, timer),
+            _entered(step),
+        ):
             for microbatch in step:
                 with (
                     torch.set_grad_enabled(backward),

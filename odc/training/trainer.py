@@ -27,6 +27,7 @@ from odc.sharding.staleness import StaleEngine
 from odc.training.config.tree import Config
 from odc.training.determinism import Seeds, deterministic_kernels
 from odc.training.fp8 import enable_fp8
+from odc.training.gathered_weights import GatheredWeights
 from odc.training.inputs import Inputs, check_longest, may_share
 from odc.training.memory_budget import DeviceSettings
 from odc.training.metrics import FlopMeter, StepResult, mean_times, split_time
@@ -99,6 +100,7 @@ class Trainer:
                 self._seeds,
                 config.objective.shares_prefixes,
                 config.model.router_loss,
+                GatheredWeights(self.model, settings, world.device) if settings.bytes_beside_model else None,
             )
             self._flops = FlopMeter(self.model, world.group, config.metrics.peak_tflops)
             self._updater = Updater(
