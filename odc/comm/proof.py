@@ -116,12 +116,9 @@ class _Proof:
             # The last word goes alone, since libraries send short messages by other means than long ones.
             access(tensor[head:-_WORD], owner, head)
             access(tensor[-_WORD:], owner, nbytes - _WORD)
-        adds, half = owner == rank or self._connection.can_add_to(owner), head // 32 * 16
         with self._connection.overlapping():
-            (self._window.store_pieces if adds else self._window.put_pieces)(values, [(0, half, owner, 0)])
-            rest = [(half, _WORD, owner, half), (half + _WORD, head - half - _WORD, owner, half + _WORD)]
-            self._window.put_pieces(values, rest)
-        if adds:
+            self._window.put_pieces(values, [(0, _WORD, owner, 0), (_WORD, head - _WORD, owner, _WORD)])
+        if adds := owner == rank or self._connection.can_add_to(owner):
             addends = torch.from_numpy(self._addends(rank, owner))
             # Twice, so that a store cannot pass for an add.
             self._window.add(addends.to(device), owner, nbytes, 1.0)

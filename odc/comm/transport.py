@@ -60,13 +60,6 @@ class Window(ABC):
         for first, count, owner, offset in pieces:
             self.put(values[first : first + count], owner, offset)
 
-    def store_pieces(self, values: torch.Tensor, pieces: Sequence[tuple[int, int, int, int]]) -> None:
-        """As `put_pieces`, for what computation waits on, and only to owners that `add` reaches.
-
-        A GPU's copy engines serve their queues in turn, so a put would wait behind gathers and gradients.
-        """
-        self.put_pieces(values, pieces)
-
     @abstractmethod
     def add(self, values: torch.Tensor, owner: int, offset: int, scale: float) -> None:
         """Add `scale * values` to fp32 numbers in the owner's part, safely against other adds.

@@ -67,7 +67,6 @@ class KeyExchange:
         self._signals = connection.signals(_UNRECEIVED)
         self._inboxes: Window | None = None
         self._slot_bytes = 0
-        self._linked = set(filter(connection.can_add_to, self.group.peers))
 
     def reserve(self, nbytes: int) -> None:
         """Make room for exchanges in which a rank receives `nbytes`. Collective, between steps."""
@@ -102,8 +101,9 @@ class KeyExchange:
             pieces.append((first, count * width, peer, start + offset * row_bytes))
             first += count * width
         self._connection.bytes_moved["key"] += first * rows.itemsize
-        put = self._inboxes.store_pieces if self._linked.issuperset(peers) else self._inboxes.put_pieces
-        self._meet(peers, tag._replace(row_bytes=row_bytes), partial(put, rows.view(-1), pieces))
+        self._meet(
+            peers, tag._replace(row_bytes=row_bytes), partial(self._inboxes.put_pieces, rows.view(-1), pieces)
+        )
         arrived = self._inboxes.local[start : start + trade.arriving * row_bytes]
         return arrived.view(rows.dtype).view(trade.arriving, rows.shape[1])
 

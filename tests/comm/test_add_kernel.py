@@ -39,21 +39,11 @@ def test_a_warps_atomics_are_on_consecutive_addresses(kernel, monkeypatch, major
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (major, 0))
     source, launch = kernel._add, mock.Mock()
     kernel._add, kernel._launch = {(1,): lambda *args, **options: (args, options)}, launch
-    kernel._store = {(1,): mock.Mock()}
     kernel.Adder(torch.device("cpu"))(4096, torch.ones(8), 1.0)
     args, options = launch.call_args.args[0]
     code = source.warmup(*args, grid=(1,), **options).asm
     (run,) = re.findall(r"sizePerThread = \[(\d+)\]", code["ttgir"])
     assert (run, ".add.v4.f32" in code["ptx"]) == (("4", True) if major >= 9 else ("1", False))
-
-
-def test_the_copy_moves_16_bytes_at_a_time(kernel, monkeypatch):
-    from triton.backends.compiler import GPUTarget
-    from triton.runtime import driver
-
-    monkeypatch.setattr(driver, "_active", mock.Mock(get_current_target=lambda: GPUTarget("cuda", 90, 32)))
-    ptx = kernel._store.warmup(4096, 4096, 0, 4096, grid=(1,), num_warps=8).asm["ptx"]
-    assert set(re.findall(r"(?:ld|st)\.global\S*", ptx)) == {"ld.global.v4.b32", "st.global.v4.b32"}
 
 
 def test_without_a_c_compiler_the_refusal_says_what_to_install(kernel, monkeypatch):

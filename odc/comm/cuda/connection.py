@@ -53,22 +53,13 @@ class MappedWindow(Window):
         driver.copy_all(copies)
 
     def put_pieces(self, values: torch.Tensor, pieces: Sequence[tuple[int, int, int, int]]) -> None:
-        driver.copy_all(self._copies(values, pieces))
-
-    def store_pieces(self, values: torch.Tensor, pieces: Sequence[tuple[int, int, int, int]]) -> None:
-        for copy in self._copies(values, pieces):
-            self._adder.store(*copy)
-
-    def _copies(
-        self, values: torch.Tensor, pieces: Sequence[tuple[int, int, int, int]]
-    ) -> list[tuple[int, int, int]]:
         check_span(values, 0, total := values.nbytes)
         source, size, copies = values.data_ptr(), values.itemsize, []
         for first, count, owner, offset in pieces:
             check_range(offset, offset + size * count, self._sizes[owner])
             check_range(size * first, size * (first + count), total)
             copies.append((self._addresses[owner] + offset, source + size * first, size * count))
-        return copies
+        driver.copy_all(copies)
 
     def add(self, values: torch.Tensor, owner: int, offset: int, scale: float) -> None:
         check_span(values, offset, self._sizes[owner], itemsize=4)

@@ -1,4 +1,4 @@
-"""Kernels that write to GPU memory, this rank's or a peer's: atomic adds to fp32 or int64, and a copy."""
+"""Atomic addition into fp32 or int64 GPU memory, this rank's or a peer's."""
 
 from functools import cached_property
 from typing import Any
@@ -7,7 +7,7 @@ import torch
 import triton
 import triton.language as tl
 
-from odc.comm.cuda.driver import copy, current_stream
+from odc.comm.cuda.driver import current_stream
 from odc.comm.group import Group
 from odc.errors import UsageError
 
@@ -61,16 +61,6 @@ def _add_integers(
     tl.atomic_add(sums + index, values, mask=index < count, sem="relaxed", scope="sys")
 
 
-@triton.jit(do_not_specialize=["target", "source", "count"])
-def _store(target: tl.int64, source: tl.int64, count: tl.int64, BLOCK: tl.constexpr) -> None:
-    """Copies `count` runs of 16 bytes."""
-    targets = tl.multiple_of(target.to(tl.pointer_type(tl.int32)), 16)
-    sources = tl.multiple_of(source.to(tl.pointer_type(tl.int32)), 16)
-    index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    inside = index < 4 * count
-    tl.store(targets + index, tl.load(sources + index, mask=inside), mask=inside)
-
-
 class Adder:
     """Compiles and loads every variant at once, so that none is built by two threads in mid-step."""
 
@@ -84,7 +74,6 @@ class Adder:
             for dtype, element in _DTYPES.items()
             for aligned in {False, self._has_vectors}
         }
-        self._store = _store[(1,)](nowhere, nowhere, 0, _BLOCK, num_warps=8)
 
     def __call__(self, target: int, values: torch.Tensor, scale: float) -> None:
         """Add `scale * values` to the fp32 numbers at the address `target`, on the current stream."""
@@ -94,14 +83,6 @@ class Adder:
     def add_integers(self, target: int, values: torch.Tensor, scale: float) -> None:
         """The same for int64 numbers. The first call builds the kernels, even if it has no values."""
         _launch(self._integer_variants.get(values.dtype), target, values, scale)
-
-    def store(self, target: int, source: int, nbytes: int) -> None:
-        """Copy on the current stream, with SMs in place of a copy engine if all is aligned."""
-        if (target | source | nbytes) % 16:
-            copy(target, source, nbytes)
-        elif nbytes:
-            launch = self._store[-(-nbytes // (4 * _BLOCK)), 1, 1]
-            launch(target, source, nbytes // 16, _BLOCK, stream=current_stream())
 
     @cached_property
     def _integer_variants(self) -> dict[torch.dtype, Any]:
