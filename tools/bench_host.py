@@ -26,11 +26,13 @@ def main(
     settings = {"layers": layers, "tokens": tokens, "repeats": repeats}
     with start_ranks(machine, "tools.bench.host:run", settings) as results:
         devices, seconds = results
-    table = new_table("Variant", "ms a layer", "Of stock FSDP2")
-    [stock] = (each for name, each in seconds.items() if name.startswith("Stock"))
-    for name, each in seconds.items():
-        shares = spread(ours / theirs for ours, theirs in zip(each, stock, strict=True))
-        table.add_row(name, show_spread(spread(1000 * n for n in each), ".2f"), show_spread(shares, ".2f"))
+    table = new_table("Variant", "ms a layer", "Of stock FSDP2", "Gathered once: ms", "Of the same")
+    [stock] = (twice for name, (twice, _) in seconds.items() if name.startswith("Stock"))
+    for name, columns in seconds.items():
+        cells = []
+        for each in columns:
+            cells += [spread(1000 * n for n in each), spread(a / b for a, b in zip(each, stock, strict=True))]
+        table.add_row(name, *(show_spread(cell, ".2f") for cell in cells))
     console.print(f"Mode  {machine.describe(devices)}", table)
     if output:
         write_json(

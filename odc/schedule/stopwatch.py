@@ -24,8 +24,12 @@ class Mark(NamedTuple):
 
     @classmethod
     def now(cls, device: torch.device) -> "Mark":
-        if event := torch.cuda.Event(enable_timing=True) if device.type == "cuda" else None:
-            event.record(torch.cuda.current_stream(device))
+        return cls.on(_current_stream(device))
+
+    @classmethod
+    def on(cls, stream: torch.cuda.Stream | None) -> "Mark":
+        if event := torch.cuda.Event(enable_timing=True) if stream is not None else None:
+            event.record(stream)
         return cls(time.perf_counter(), event)
 
     def since(self, origin: "Mark") -> float:
@@ -43,6 +47,7 @@ class Stopwatch:
         self._device = device
         self._stretches: list[list[Mark]] = []  # Each is start, pause, start, pause, ...
         self._open: list[Mark] | None = None
+        self._stream: torch.cuda.Stream | None = None  # Looking it up takes longer than a mark does.
 
     def restart(self) -> Callable[[], list[tuple[float, float]]]:
         """Returns a function that waits for the stretches between now and the next restart.
@@ -61,7 +66,8 @@ class Stopwatch:
 
     @contextmanager
     def stretch(self) -> Iterator[None]:
-        self._open = [Mark.now(self._device)]
+        self._stream = _current_stream(self._device)
+        self._open = [Mark.on(self._stream)]
         yield
         self._pause()
         self._stretches.append(self._open)
@@ -94,11 +100,11 @@ class Stopwatch:
 
     def _pause(self, *_: object) -> None:
         if self._open is not None and len(self._open) % 2 == 1:
-            self._open.append(Mark.now(self._device))
+            self._open.append(Mark.on(self._stream))
 
     def _resume(self, *_: object) -> None:
         if self._open is not None and len(self._open) % 2 == 0:
-            self._open.append(Mark.now(self._device))
+            self._open.append(Mark.on(self._stream))
 
 
 class WeightTimer(Stopwatch):
@@ -149,6 +155,10 @@ class QueueingTimer:
 
     def _note(self, *_: object) -> None:
         self._times.append(time.perf_counter())
+
+
+def _current_stream(device: torch.device) -> torch.cuda.Stream | None:
+    return torch.cuda.current_stream(device) if device.type == "cuda" else None
 
 
 def on_gradient(value: object, hook: Any) -> None:

@@ -17,4 +17,4 @@ def test_the_command_times_every_variant(tmp_path):
 
     seconds = json.loads((tmp_path / "out.json").read_text())["seconds"]
     assert {"Whole samples, daemon", "4 parts, daemon"} < seconds.keys()
-    assert all(len(each) == 1 and each[0] > 0 for each in seconds.values())
+    assert all(twice > 0 and once > 0 for [twice], [once] in seconds.values())

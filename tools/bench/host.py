@@ -5,14 +5,14 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.distributed as dist
 import torch.testing._internal.distributed.fake_pg  # It registers the back end "fake".
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 
 import odc
 from odc.launch.world import World
@@ -23,8 +23,17 @@ from tools.bench.cases import Shape
 _WIDTH, _MICROBATCHES = 256, 3
 
 
-def run(world: World, settings: dict[str, int], folder: Path) -> Iterator[dict[str, list[float]]]:
-    """Yields each variant's seconds a layer, for each repeat. All ranks run the same variant at once."""
+class Variant(NamedTuple):
+    model: Any
+    seconds: Callable[[], float]
+    """Runs some microbatches, and returns the host's time for one."""
+
+
+def run(world: World, settings: dict[str, int], folder: Path) -> Iterator[dict[str, list[list[float]]]]:
+    """Yields each variant's seconds a layer: for two gathers a microbatch and for one, in each repeat.
+
+    All ranks run the same variant at once.
+    """
     layers, tokens, ranks = settings["layers"], settings["tokens"], world.group.size
     build = partial(_model, layers, world.device)
     fake = DeviceMesh.from_group(dist.new_group(backend="fake"), world.device.type)
@@ -34,22 +43,33 @@ def run(world: World, settings: dict[str, int], folder: Path) -> Iterator[dict[s
             for name in ("daemon", "direct")
         )
         splitting = {"type": "split-all", "group_size": ranks}
-        variants: dict[str, Callable[[], float]] = {
-            "Unsharded": partial(_plainly, build(None), tokens, world.device),
-            "Stock FSDP2 on a fake process group": partial(_plainly, build(fake), tokens, world.device),
+        variants = {
+            "Unsharded": _plain(build(None), tokens, world.device),
+            "Stock FSDP2 on a fake process group": _plain(build(fake), tokens, world.device),
             "Whole samples, direct": _scheduled(direct, "lb-mini", tokens, [tokens] * ranks),
             "Whole samples, daemon": _scheduled(daemon, "lb-mini", tokens, [tokens] * ranks),
             "1 part, daemon": _scheduled(daemon, splitting, tokens, [tokens * ranks]),
             "4 parts, daemon": _scheduled(daemon, splitting, 4 * tokens, [tokens * ranks] * 4),
         }
-        seconds: dict[str, list[float]] = {name: [] for name in variants}
-        for _ in range(1 + settings["repeats"]):
+        seconds: dict[str, list[list[float]]] = {name: [[], []] for name in variants}
+        for variant in variants.values():
+            _time(world, variant, reshards=True)  # To warm up.
+        for _ in range(settings["repeats"]):
             for name, variant in variants.items():
-                if world.device.type == "cuda":
-                    torch.cuda.synchronize()
-                world.group.exchange(None)
-                seconds[name].append(float(np.mean(world.group.exchange(variant()))) / layers)
-    yield {name: each[1:] for name, each in seconds.items()}
+                for column, reshards in zip(seconds[name], (True, False), strict=True):
+                    column.append(_time(world, variant, reshards) / layers)
+    yield seconds
+
+
+def _time(world: World, variant: Variant, reshards: bool) -> float:
+    for unit in variant.model.units():
+        if isinstance(unit, FSDPModule):
+            unit.set_reshard_after_forward(reshards)
+    variant.model.zero_grad()
+    if world.device.type == "cuda":
+        torch.cuda.synchronize()
+    world.group.exchange(None)
+    return float(np.mean(world.group.exchange(variant.seconds())))
 
 
 def _model(layers: int, device: torch.device, mesh: DeviceMesh | None) -> LanguageModel:
@@ -64,22 +84,24 @@ def _model(layers: int, device: torch.device, mesh: DeviceMesh | None) -> Langua
     return model if mesh else model.to(dtype)
 
 
-def _plainly(model: LanguageModel, tokens: int, device: torch.device) -> float:
+def _plain(model: LanguageModel, tokens: int, device: torch.device) -> Variant:
     ids = np.zeros(tokens, np.int64)
-    model.zero_grad()
-    started = time.perf_counter()
-    for _ in range(_MICROBATCHES):
-        model(pack([(ids, ids)], device)).sum().backward()
-    return (time.perf_counter() - started) / _MICROBATCHES
+
+    def seconds() -> float:
+        started = time.perf_counter()
+        for _ in range(_MICROBATCHES):
+            model(pack([(ids, ids)], device)).sum().backward()
+        return (time.perf_counter() - started) / _MICROBATCHES
+
+    return Variant(model, seconds)
 
 
-def _scheduled(engine: odc.Engine, policy: Any, cap: int, lengths: list[int]) -> Callable[[], float]:
+def _scheduled(engine: odc.Engine, policy: Any, cap: int, lengths: list[int]) -> Variant:
     """`lengths` make one microbatch on each rank. Its time includes any wait for a peer's host."""
     scheduler = odc.Scheduler(engine, cap, policy=policy, share_prefixes=False)
     samples = [{"input_ids": np.zeros(length, np.int64)} for length in lengths] * _MICROBATCHES
 
     def seconds() -> float:
-        engine.model.zero_grad()
         with scheduler.step(samples) as step:
             started, count = time.perf_counter(), 0
             for microbatch in step:
@@ -87,4 +109,4 @@ def _scheduled(engine: odc.Engine, policy: Any, cap: int, lengths: list[int]) ->
                 count += 1
             return (time.perf_counter() - started) / count
 
-    return seconds
+    return Variant(engine.model, seconds)

@@ -1,6 +1,7 @@
 """The process of one rank, as `start_ranks` starts it."""
 
 import ctypes
+import gc
 import os
 import pickle
 import pkgutil
@@ -35,6 +36,7 @@ def main(folder: Path, rank: int) -> None:
     from odc.launch.world import World
 
     run, timeout = pkgutil.resolve_name(function), timedelta(seconds=machine.timeout_s)
+    gc.freeze()  # As `odc train` does, so that no collection walks all that has been imported.
     dist.init_process_group("gloo", f"file://{folder}/store", timeout, world_size=machine.ranks, rank=rank)
     world = World.form(machine.device_type, machine.timeout_s)
     if machine.mode is Mode.slices:
