@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from odc.kernels.fp8 import cast as formats
-from odc.kernels.fused.kernels import summed_and_normed, swiglu_gradients
+from odc.kernels.fused.kernels import summed_and_normed
 
 _BIAS, _MANTISSA_BITS = tl.constexpr(127), tl.constexpr(23)
 _LOG2_E = tl.constexpr(math.log2(math.e))
@@ -57,8 +57,8 @@ def _results(
             first = first * sigmoid * up
             second = first
         else:
-            gradient = tl.load(grad_output + row * WIDTH + column, inside, 0.0)
-            first, second = swiglu_gradients(first, up, sigmoid, gradient.to(tl.float32))
+            gradient = tl.load(grad_output + row * WIDTH + column, inside, 0.0).to(tl.float32)
+            first, second = gradient * up * sigmoid * (1 + first * (1 - sigmoid)), gradient * first * sigmoid
     return first, second
 
 

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from odc.kernels.fp8.cast import DTYPE, LEAST_EXPONENT, Cast
+from odc.kernels.fused import mlp
 from odc.kernels.fused import reference as fused
 
 _LARGEST = torch.finfo(DTYPE).max
@@ -30,11 +31,15 @@ def cast_add_norm(
 
 
 def cast_swiglu(gate_and_up: torch.Tensor) -> Cast:
-    return cast(fused.swiglu(gate_and_up.float()))
+    gates, ups = gate_and_up.float().chunk(2, 1)
+    return cast(mlp.Reference.gate(gates, ups, None, False))
 
 
 def cast_swiglu_gradient(gate_and_up: torch.Tensor, grad_output: torch.Tensor) -> Cast:
-    return cast(fused.swiglu_gradient(gate_and_up.float(), grad_output))
+    gradient = torch.empty_like(gate_and_up, dtype=torch.float32)
+    gates, ups = gate_and_up.chunk(2, 1)
+    mlp.Reference.gate_gradients(gates, ups, None, False, grad_output, *gradient.chunk(2, 1))
+    return cast(gradient)
 
 
 def transpose(

@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 
 from odc.kernels.attention import Kernel
+from odc.kernels.fused.launch import power_of_2
 
 _PARTS = 8
 _BLOCK_BYTES = 16_384  # Of the keys that a program holds at a time.
@@ -50,7 +51,7 @@ def attend(
 
 
 def _side(least: int) -> int:
-    return max(1 << (least - 1).bit_length(), _LEAST_SIDE)
+    return max(power_of_2(least), _LEAST_SIDE)
 
 
 @triton.jit

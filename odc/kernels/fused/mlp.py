@@ -1,4 +1,4 @@
-"""Fused operations of a stock model's MLP: a gated activation, and the ways to and from its experts.
+"""Fused operations of an MLP: a gated activation, and the ways to and from its experts.
 
 They run on Triton's kernels on a GPU, and elsewhere on `Reference`.
 """
@@ -11,14 +11,18 @@ from torch.autograd.function import once_differentiable
 
 
 def gate(
-    gates: torch.Tensor, ups: torch.Tensor | None, gelu: bool, scales: torch.Tensor | None = None
+    gates: torch.Tensor,
+    ups: torch.Tensor | None = None,
+    gelu: bool = False,
+    scales: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """`activation(gates) * ups`, each row times its scale. The activation is SiLU, or GELU in its tanh form.
 
     Without `ups`, they are the second half of each row of `gates`.
     """
     rows = (each if each is None else each.flatten(0, -2).contiguous() for each in (gates, ups))
-    return _Gate.apply(*rows, scales, gelu).view(*gates.shape[:-1], -1)
+    result = _Gate.apply(*rows, scales, gelu)
+    return result if gates.ndim == 2 else result.unflatten(0, gates.shape[:-1])
 
 
 class Assignment(NamedTuple):

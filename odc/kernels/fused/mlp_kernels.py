@@ -7,6 +7,8 @@ import torch
 import triton
 import triton.language as tl
 
+from odc.kernels.fused.launch import blocks_of, power_of_2
+
 _NUMBERS = 1024  # What a program takes.
 
 
@@ -87,7 +89,9 @@ def gate_gradients(
 ) -> torch.Tensor | None:
     rows, width = gates.shape
     parts = (
-        None if scales is None else gates.new_empty(rows, -(-width // _columns(width)), dtype=torch.float32)
+        None
+        if scales is None
+        else gates.new_empty(rows, blocks_of(width, _columns(width)), dtype=torch.float32)
     )
     _launch_gate(gelu, gates, ups, scales, grad_output, grad_gates, grad_ups, parts)
     return None if parts is None else parts.sum(1)
@@ -96,7 +100,7 @@ def gate_gradients(
 def sum_places(rows: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
     (tokens, count), width = places.shape, rows.shape[1]
     result, columns = rows.new_empty(tokens, width), _columns(width)
-    sum_places_kernel[tokens, -(-width // columns)](rows, places, result, count, width, columns)
+    sum_places_kernel[tokens, blocks_of(width, columns)](rows, places, result, count, width, columns)
     return result
 
 
@@ -104,9 +108,9 @@ def _launch_gate(gelu: bool, gates: torch.Tensor, *others: torch.Tensor | None) 
     rows, width = gates.shape
     columns = _columns(width)
     at_a_time = _NUMBERS // columns
-    programs = -(-rows // at_a_time) * -(-width // columns)
+    programs = blocks_of(rows, at_a_time) * blocks_of(width, columns)
     gate_kernel[programs,](gates, *others, rows, gelu, width, gates.stride(0), at_a_time, columns)
 
 
 def _columns(width: int) -> int:
-    return min(1 << (width - 1).bit_length(), _NUMBERS)
+    return min(power_of_2(width), _NUMBERS)
