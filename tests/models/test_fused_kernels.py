@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 import torch
 
-from odc.kernels.fused import reference
+from odc.kernels.fused import mlp, reference
 from odc.kernels.rows import RowSums, Run
 from odc.models.gpt.rotary import Rotary
 from tests.models.without_gpu import run_interpreted, target_an_h100
@@ -33,12 +33,6 @@ def rotate(kernels, draw, rows, width):
     heads = draw(rows, 16, width)[:, 2:14]
     tables = Rotary({}, width).tables(7 * torch.arange(1, rows + 1, device=heads.device), torch.float32)
     return [kernels.rotate(heads, tables, 1.0), kernels.rotate(heads.contiguous(), tables, -1.0)]
-
-
-def swiglu(kernels, draw, rows, width):
-    gate_and_up = draw(rows, 2 * width) * 3
-    gate_and_up[0, :2] = torch.tensor([-200, 200])  # Their exponentials overflow.
-    return [kernels.swiglu(gate_and_up), kernels.swiglu_gradient(gate_and_up, draw(rows, width))]
 
 
 def log_probs(kernels, draw, rows, width):
@@ -68,12 +62,10 @@ AWKWARD = [
     (norm, 290, 128),
     (rotate, 5, 128),
     (rotate, 1, 6),
-    (swiglu, 3, 43),
-    (swiglu, 3, 2500),
     (log_probs, 1, 61),
     (log_probs, 4, 20_001),
 ]
-QWEN = [(norm, 1536), (rotate, 128), (swiglu, 8960), (log_probs, 151_936), (sum_rows, 128)]
+QWEN = [(norm, 1536), (rotate, 128), (log_probs, 151_936), (sum_rows, 128)]
 
 
 def outputs(case, kernels, rows, width, device, dtype):
@@ -127,7 +119,7 @@ def test_they_compile_for_an_h100_once_for_all_lengths(monkeypatch, tmp_path):
     for rows in (1, 3, 16):
         for case, width in QWEN:
             outputs(case, launch, rows, width, "cpu", torch.bfloat16)
-    assert len(kernels.compiled) == 4 + 1 + 2 + 2 + 2
+    assert len(kernels.compiled) == 4 + 1 + 2 + 2
     for kernel in kernels.compiled:
         assert kernel.asm["cubin"]
         assert "atom." not in kernel.asm["ptx"]
@@ -149,7 +141,8 @@ def test_offsets_beyond_32_bits():
     targets, last = torch.zeros(len(logits), dtype=torch.int64, device="cuda"), slice(-3, None)
     expected = reference.log_probs(logits[last], targets[last], 1.0, None)
     torch.testing.assert_close(launch.log_probs(logits, targets, 1.0, None)[last], expected)
-    torch.testing.assert_close(launch.swiglu(logits)[last], reference.swiglu(logits[last]))
+    gated = mlp.Reference.gate(*logits[last].chunk(2, 1), None, False)
+    torch.testing.assert_close(mlp.gate(logits)[last], gated)
 
 
 if __name__ == "__main__":

@@ -112,37 +112,6 @@ def rotate(
 
 
 @triton.jit
-def swiglu_gradients(
-    gate: tl.tensor, up: tl.tensor, sigmoid: tl.tensor, gradient: tl.tensor
-) -> tuple[tl.tensor, tl.tensor]:
-    return gradient * up * sigmoid * (1 + gate * (1 - sigmoid)), gradient * gate * sigmoid
-
-
-@triton.jit
-def swiglu(
-    gate_and_up: tl.tensor,
-    grad_output: tl.tensor,
-    result: tl.tensor,
-    WIDTH: tl.constexpr,
-    COLUMNS: tl.constexpr,
-) -> None:
-    """With `grad_output`, the result is the gradient."""
-    program, in_a_row = tl.program_id(0), (WIDTH + COLUMNS - 1) // COLUMNS
-    row, column = (program // in_a_row).to(tl.int64), program % in_a_row * COLUMNS + tl.arange(0, COLUMNS)
-    narrow, wide, inside = row * WIDTH + column, row * (2 * WIDTH) + column, column < WIDTH
-    gate = tl.load(gate_and_up + wide, inside, 0.0).to(tl.float32)
-    up = tl.load(gate_and_up + wide + WIDTH, inside, 0.0).to(tl.float32)
-    sigmoid = tl.sigmoid(gate)
-    if grad_output is None:
-        tl.store(result + narrow, gate * sigmoid * up, inside)
-    else:
-        gradient = tl.load(grad_output + narrow, inside, 0.0).to(tl.float32)
-        grad_gate, grad_up = swiglu_gradients(gate, up, sigmoid, gradient)
-        tl.store(result + wide, grad_gate, inside)
-        tl.store(result + wide + WIDTH, grad_up, inside)
-
-
-@triton.jit
 def log_probs(
     logits: tl.tensor,
     targets: tl.tensor,

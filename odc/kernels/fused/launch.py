@@ -8,7 +8,6 @@ from odc.kernels.rows import BLOCK_ROWS, RowSums
 
 _NORM_NUMBERS = 2048  # What a program holds at a time, unless one row has more.
 _NORM_TURNS = 16  # More turns leave fewer partial sums of the weight's gradient, and fewer programs.
-_SWIGLU_COLUMNS = 1024
 _ROW_COLUMNS = 128
 # Logits are overwritten in place, so a block must be large enough that no two threads hold the same one.
 _LOGIT_COLUMNS, _LOGIT_WARPS = 8192, 16
@@ -51,14 +50,6 @@ def rotate(heads: torch.Tensor, tables: Tables, direction: float) -> torch.Tenso
     return turned
 
 
-def swiglu(gate_and_up: torch.Tensor) -> torch.Tensor:
-    return _swiglu(gate_and_up, None, gate_and_up.new_empty(len(gate_and_up), gate_and_up.shape[1] // 2))
-
-
-def swiglu_gradient(gate_and_up: torch.Tensor, grad_output: torch.Tensor) -> torch.Tensor:
-    return _swiglu(gate_and_up, grad_output, torch.empty_like(gate_and_up))
-
-
 def log_probs(
     logits: torch.Tensor, targets: torch.Tensor, scale: float, grad_output: torch.Tensor | None
 ) -> torch.Tensor:
@@ -91,15 +82,6 @@ def sum_rows(
             num_warps=8,
         )
     return results
-
-
-def _swiglu(
-    gate_and_up: torch.Tensor, grad_output: torch.Tensor | None, result: torch.Tensor
-) -> torch.Tensor:
-    width = gate_and_up.shape[1] // 2
-    programs = len(gate_and_up) * blocks_of(width, _SWIGLU_COLUMNS)
-    kernels.swiglu[programs,](gate_and_up, grad_output, result, width, _SWIGLU_COLUMNS)
-    return result
 
 
 def norm_shape(width: int) -> dict[str, int]:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.autograd.function import once_differentiable
 
-from odc.kernels.fused import reference
+from odc.kernels.fused import mlp, reference
 from odc.kernels.rotary import Tables
 
 
@@ -21,7 +21,7 @@ def kernels_for(tensor: torch.Tensor) -> ModuleType:
 def obstacle_on(device: torch.device) -> str | None:
     """Why the kernels cannot run there, found by running one."""
     try:
-        swiglu(torch.zeros(1, 2, device=device))
+        mlp.gate(torch.zeros(1, 32, device=device))
     except Exception as error:  # Triton's import and its compilers fail with errors of many classes.
         return f"{type(error).__name__}: {str(error)[:200].rstrip('.')}."
     return None
@@ -37,11 +37,6 @@ def add_norm(
 def rotate(heads: torch.Tensor, tables: Tables) -> torch.Tensor:
     """As `rotary.rotate`, with fp32 tables."""
     return _Rotate.apply(heads, *tables)
-
-
-def swiglu(gate_and_up: torch.Tensor) -> torch.Tensor:
-    """`silu(gate) * up`, which are the two halves of each row."""
-    return _Swiglu.apply(gate_and_up.contiguous())
 
 
 class _AddNorm(torch.autograd.Function):
@@ -79,18 +74,6 @@ class _Rotate(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad_output: torch.Tensor) -> tuple[torch.Tensor, None, None]:
         return _turn(grad_output, ctx.saved_tensors, -1.0), None, None
-
-
-class _Swiglu(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, gate_and_up: torch.Tensor) -> torch.Tensor:
-        ctx.save_for_backward(gate_and_up)
-        return kernels_for(gate_and_up).swiglu(gate_and_up)
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad_output: torch.Tensor) -> torch.Tensor:
-        return kernels_for(grad_output).swiglu_gradient(*ctx.saved_tensors, grad_output.contiguous())
 
 
 def _turn(heads: torch.Tensor, tables: Tables, direction: float) -> torch.Tensor:

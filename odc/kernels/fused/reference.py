@@ -4,7 +4,6 @@ Every function computes in fp32 and rounds each result once. Tensors are contigu
 """
 
 import torch
-import torch.nn.functional as F
 
 from odc.kernels import rotary
 from odc.kernels.rows import RowSums
@@ -38,18 +37,6 @@ def rotate(heads: torch.Tensor, tables: rotary.Tables, direction: float) -> torc
     """`direction` is 1, or -1 to turn back. Tables are fp32. The tokens of `heads` may lie apart."""
     cos, signed_sin = tables
     return rotary.rotate(heads.float(), (cos, signed_sin * direction)).to(heads.dtype)
-
-
-def swiglu(gate_and_up: torch.Tensor) -> torch.Tensor:
-    gate, up = gate_and_up.float().chunk(2, -1)
-    return (F.silu(gate) * up).to(gate_and_up.dtype)
-
-
-def swiglu_gradient(gate_and_up: torch.Tensor, grad_output: torch.Tensor) -> torch.Tensor:
-    gate, up = gate_and_up.float().chunk(2, -1)
-    sigmoid = gate.sigmoid()
-    grad_gate = grad_output * up * sigmoid * (1 + gate * (1 - sigmoid))
-    return torch.cat([grad_gate, grad_output * gate * sigmoid], -1).to(gate_and_up.dtype)
 
 
 def log_probs(

@@ -13,6 +13,7 @@ from odc.kernels.fp8 import ops as fp8_ops
 from odc.kernels.fp8.linear import Fp8Linear
 from odc.kernels.fused import ops
 from odc.kernels.fused.attention import FusedKernel
+from odc.kernels.fused.mlp import gate
 from odc.kernels.rotary import Tables
 from odc.models.gpt.architecture import Architecture
 from odc.models.gpt.layers import Attention, Mlp, make_norm
@@ -116,9 +117,9 @@ def _narrow(mlp: Mlp, wide: torch.Tensor) -> torch.Tensor:
     if not mlp.gated:
         return mlp.down(mlp.activation(wide))
     if mlp.activation is F.silu:
-        return mlp.down(ops.swiglu(wide))
-    gate, up = wide.chunk(2, -1)
-    return mlp.down(mlp.activation(gate) * up)
+        return mlp.down(gate(wide))
+    gates, ups = wide.chunk(2, -1)
+    return mlp.down(mlp.activation(gates) * ups)
 
 
 def _plain(function: Callable[..., Any], *args: Any) -> Any:
