@@ -54,6 +54,14 @@ def sum_rows(kernels, draw, rows, width):
     ]
 
 
+def accumulate(kernels, draw, rows, width):
+    """Smaller sums are left to PyTorch."""
+    total = torch.full((2**20 + rows * width,), torch.nan, device=draw(1).device)
+    for is_first in (True, False):
+        kernels.accumulate(total, draw(len(total)), is_first)
+    return [total]
+
+
 AWKWARD = [
     (sum_rows, 1, 6),
     (sum_rows, 77, 90),
@@ -65,7 +73,7 @@ AWKWARD = [
     (log_probs, 1, 61),
     (log_probs, 4, 20_001),
 ]
-QWEN = [(norm, 1536), (rotate, 128), (log_probs, 151_936), (sum_rows, 128)]
+QWEN = [(norm, 1536), (rotate, 128), (log_probs, 151_936), (sum_rows, 128), (accumulate, 1536)]
 
 
 def outputs(case, kernels, rows, width, device, dtype):
@@ -119,7 +127,7 @@ def test_they_compile_for_an_h100_once_for_all_lengths(monkeypatch, tmp_path):
     for rows in (1, 3, 16):
         for case, width in QWEN:
             outputs(case, launch, rows, width, "cpu", torch.bfloat16)
-    assert len(kernels.compiled) == 4 + 1 + 2 + 2
+    assert len(kernels.compiled) == 4 + 1 + 2 + 2 + 2
     for kernel in kernels.compiled:
         assert kernel.asm["cubin"]
         assert "atom." not in kernel.asm["ptx"]

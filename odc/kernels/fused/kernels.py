@@ -182,3 +182,14 @@ def sum_rows(
     else:
         tl.store(new_key + target * KEY_WIDTH + column, keys, in_key)
         tl.store(new_value + target * VALUE_WIDTH + column, values, in_value)
+
+
+@triton.jit
+def accumulate(
+    total: tl.tensor, term: tl.tensor, count: tl.tensor, IS_FIRST: tl.constexpr, NUMBERS: tl.constexpr
+) -> None:
+    at = tl.program_id(0).to(tl.int64) * NUMBERS + tl.arange(0, NUMBERS)
+    values = tl.load(term + at, at < count).to(tl.float32)
+    if not IS_FIRST:
+        values += tl.load(total + at, at < count)
+    tl.store(total + at, values, at < count)

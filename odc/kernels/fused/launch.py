@@ -2,13 +2,15 @@
 
 import torch
 
-from odc.kernels.fused import kernels
+from odc.kernels.fused import kernels, reference
 from odc.kernels.rotary import Tables
 from odc.kernels.rows import BLOCK_ROWS, RowSums
 
 _NORM_NUMBERS = 2048  # What a program holds at a time, unless one row has more.
 _NORM_TURNS = 16  # More turns leave fewer partial sums of the weight's gradient, and fewer programs.
 _ROW_COLUMNS = 128
+# Between two dtypes PyTorch's kernels reach half of the memory's speed, but the host launches them sooner.
+_TERMS, _LEAST_TERMS = 1024, 2**20
 # Logits are overwritten in place, so a block must be large enough that no two threads hold the same one.
 _LOGIT_COLUMNS, _LOGIT_WARPS = 8192, 16
 
@@ -82,6 +84,13 @@ def sum_rows(
             num_warps=8,
         )
     return results
+
+
+def accumulate(total: torch.Tensor, term: torch.Tensor, is_first: bool) -> None:
+    if (count := total.numel()) < _LEAST_TERMS:
+        reference.accumulate(total, term, is_first)
+    else:
+        kernels.accumulate[blocks_of(count, _TERMS),](total, term, count, is_first, _TERMS)
 
 
 def norm_shape(width: int) -> dict[str, int]:

@@ -72,5 +72,10 @@ def sum_rows(
     )
 
 
+def accumulate(total: torch.Tensor, term: torch.Tensor, is_first: bool) -> None:
+    """Add to a sum in fp32, or begin it."""
+    (total.copy_ if is_first else total.add_)(term)
+
+
 def _inverse_rms(values: torch.Tensor, eps: float) -> torch.Tensor:
     return (values.float().square().mean(-1, keepdim=True) + eps).rsqrt()
