@@ -1,14 +1,18 @@
 """Spares a run on one rank the casts and copies that FSDP2 makes for each microbatch."""
 
 from functools import partial
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch.distributed.tensor import DTensor
 
+from odc.kernels.fused import reference
+from odc.kernels.fused.ops import kernels_for
 from odc.models import LanguageModel
 from odc.models.fp8 import fp8_layers
 from odc.models.gpt.model import Gpt
+from odc.sharding.fsdp2 import local_shard
 
 
 def bypass_buffers(model: LanguageModel) -> None:
@@ -24,7 +28,8 @@ def bypass_buffers(model: LanguageModel) -> None:
         unit.unshard()
     for master, weight in zip(masters, model.parameters(), strict=True):
         if master.requires_grad:
-            weight.register_post_accumulate_grad_hook(partial(_move_gradient, master))
+            kernels = kernels_for(weight) if model.fused else reference
+            weight.register_post_accumulate_grad_hook(partial(_move_gradient, kernels, master))
     for unit in units:
         unit.reshard()
     if isinstance(model, Gpt):  # Another family's code may read a weight outside its layer.
@@ -33,11 +38,11 @@ def bypass_buffers(model: LanguageModel) -> None:
 
 
 @torch.no_grad()
-def _move_gradient(master: Any, weight: torch.Tensor) -> None:
+def _move_gradient(kernels: ModuleType, master: Any, weight: torch.Tensor) -> None:
     gradient, weight.grad = weight.grad, None
     if gradient is None:
         return
-    if master.grad is None:
-        master.grad = DTensor.from_local(gradient.to(master.dtype), master.device_mesh, master.placements)
-    else:
-        master.grad.to_local().add_(gradient)
+    if is_first := master.grad is None:
+        total = gradient.new_empty(gradient.shape, dtype=master.dtype)
+        master.grad = DTensor.from_local(total, master.device_mesh, master.placements)
+    kernels.accumulate(local_shard(master.grad), gradient.contiguous(), is_first)

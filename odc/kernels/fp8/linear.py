@@ -8,7 +8,7 @@ from torch import nn
 from torch.autograd.function import once_differentiable
 
 from odc.kernels.fp8 import reference
-from odc.kernels.fp8.cast import DTYPE, Cast
+from odc.kernels.fp8.cast import Cast
 
 _PADDED_TOKENS = 128  # Transposed rows then start on whole cache lines.
 
@@ -25,11 +25,12 @@ class Fp8Linear(nn.Linear):
     """It has the parameters of `nn.Linear`, and keeps the same input for backward."""
 
     replaces_weight = False
-    """Whether the casts of a gathered weight take over its storage, until FSDP2 frees that.
+    """Whether casting a gathered weight frees its storage, and the casts serve until FSDP2 fills that again.
 
     That spares casting it for each microbatch, in no more memory. Nothing else may then read its values.
     """
-    _casts: "_StoredCasts | None" = None
+    _by_rows: Cast
+    _by_columns: Cast | None = None
 
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:
         inputs = inputs.to(self.weight.dtype).contiguous()
@@ -71,54 +72,22 @@ class Fp8Linear(nn.Linear):
         return result
 
     def _cast_weight(self) -> Cast:
-        return self._stored().by_rows() if self.replaces_weight else _cast(self.weight)
+        weight = self.weight
+        if not self.replaces_weight:
+            return kernels_for(weight).cast(weight.detach())
+        if (storage := weight.untyped_storage()).size():
+            self._by_columns = None
+            self._by_rows = kernels_for(weight).cast(weight.detach())
+            storage.resize_(0)
+        return self._by_rows
 
     def _transposed_weight(self) -> Cast:
-        return self._stored().transposed() if self.replaces_weight else _transposed(_cast(self.weight))
-
-    def _stored(self) -> "_StoredCasts":
-        self._casts = self._casts or _StoredCasts(self.weight)
-        return self._casts
-
-
-class _StoredCasts:
-    """A gathered weight's two casts, in its own storage. FSDP2 frees and refills it, but keeps the object."""
-
-    def __init__(self, weight: torch.Tensor) -> None:
-        self._weight, self._storage = weight.detach(), weight.untyped_storage()
-        self._sizes = [weight.numel()] * 2 + [side * torch.float32.itemsize for side in weight.shape]
-        self._views: list[Cast] = []
-        self._has_transposed = False
-
-    def by_rows(self) -> Cast:
-        if self._storage.size() == self._weight.nbytes:  # The casts never have just that size.
-            cast, self._has_transposed = _cast(self._weight), False
-            self._storage.resize_(0)  # Or its bytes would be copied.
-            self._storage.resize_(sum(self._sizes))
-            self._store(0, cast)
-        return self._views[0]
-
-    def transposed(self) -> Cast:
         """It is made only when backward asks, since in forward the host is less far ahead of the GPU."""
-        by_rows = self.by_rows()
-        if not self._has_transposed:
-            self._store(1, _transposed(by_rows))
-            self._has_transposed = True
-        return self._views[1]
-
-    def _store(self, index: int, cast: Cast) -> None:
-        if not self._views:
-            parts = self._weight.new_empty(0, dtype=torch.uint8).set_(self._storage).split(self._sizes)
-            self._views = [
-                Cast(values.view(DTYPE).view(rows, -1), scales.view(torch.float32))
-                for values, scales, rows in zip(parts[:2], parts[2:], self._weight.shape, strict=True)
-            ]
-        for target, source in zip(self._views[index], cast, strict=True):
-            target.copy_(source)
-
-
-def _cast(weight: torch.Tensor) -> Cast:
-    return kernels_for(weight).cast(weight.detach())
+        by_rows = self._cast_weight()
+        by_columns = self._by_columns or _transposed(by_rows)
+        if self.replaces_weight:
+            self._by_columns = by_columns
+        return by_columns
 
 
 def _transposed(weight: Cast) -> Cast:
