@@ -5,7 +5,8 @@ import importlib.util
 import statistics
 import tempfile
 import time
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from operator import itemgetter
 from pathlib import Path
 from typing import Annotated, Any
@@ -17,12 +18,14 @@ from odc.errors import OdcError, UsageError
 from tools.bench import command
 from tools.bench.fixed_tuning import FixedTuningOption, fixed_fla
 from tools.bench.machine import Machine, Mode, start_ranks, write_json
-from tools.bench.peer_cases import ACCURACY, FAMILY, FP8, PEER, PEERS, TUNED, Settings, is_data
+from tools.bench.peer_cases import ACCURACY, FAMILY, FLOAT8_PEER, FP8, PEER, PEERS, TUNED, Settings, is_data
 from tools.bench.peer_shapes import DEFAULT_SHAPE, SHAPES
 
 Record = dict[str, Any]
 
 SIDES = ("fused", *PEERS, "plain", FAMILY, FP8)
+_PEER_RECORDS = (PEER, TUNED, FLOAT8_PEER)
+_REFERENCES = {PEER: "the peer", TUNED: "the tuned peer", FLOAT8_PEER: "torchao", "fused": "bf16"}
 _CPU_SHRINKS_BY = 256
 _SIDE = "tools.bench.peer_sides:run"
 
@@ -48,7 +51,10 @@ def main(
     ] = None,
     shape: Annotated[
         list[str] | None,
-        _repeatable(f"One of {', '.join(SHAPES)}. NAME:SIDE,SIDE gives it its own sides.", DEFAULT_SHAPE),
+        _repeatable(
+            f"One of {', '.join(SHAPES)}. NAME:SIDE,SIDE:CASE,CASE gives it its own sides and cases.",
+            DEFAULT_SHAPE,
+        ),
     ] = None,
     attention: Annotated[list[str] | None, _repeatable("The peer's back end to try.", "sdpa varlen")] = None,
     only_best: Annotated[
@@ -72,7 +78,8 @@ def main(
     ] = False,
     output: command.OutputOption = None,
     profile: Annotated[
-        Path | None, typer.Option(help="A text file for the top kernels of one more step.")
+        Path | None,
+        typer.Option(help="A text file for the top kernels of one more step. `fp8` always prints its own."),
     ] = None,
     timeout: command.TimeoutOption = 300,
 ) -> None:
@@ -82,14 +89,16 @@ def main(
     on_gpu = machine.mode is not Mode.cpu
     machine = dataclasses.replace(machine, mode=Mode.gpus) if on_gpu else machine
     shrink, runs = 1 if on_gpu else _CPU_SHRINKS_BY, []
-    for name, _, own in (each.partition(":") for each in shape or [DEFAULT_SHAPE]):
-        sides = _chosen("--side", own.split(",") if own else side or ["fused", PEER], SIDES)
-        runs += [(*_chosen("--shape", [name], tuple(SHAPES)), each) for each in sides]
-    if on_gpu and any(each in PEERS for _, each in runs) and not importlib.util.find_spec("liger_kernel"):
-        raise UsageError("The peer needs Liger: pip install liger-kernel, or name other sides with --side.")
     cases = case or [ACCURACY, *(str(length // shrink) for length in (16_384, 32_768, 65_536, 1024))]
+    for text in shape or [DEFAULT_SHAPE]:
+        name, own_sides, own_cases = [*text.split(":", 2), "", ""][:3]
+        sides = _chosen("--side", own_sides.split(",") if own_sides else side or ["fused", PEER], SIDES)
+        _chosen("--shape", [name], tuple(SHAPES))
+        runs += [(name, each, own_cases.split(",") if own_cases else cases) for each in sides]
+    if on_gpu and any(each in PEERS for _, each, _ in runs) and not importlib.util.find_spec("liger_kernel"):
+        raise UsageError("The peer needs Liger: pip install liger-kernel, or name other sides with --side.")
     settings = Settings(
-        cases=tuple(map(_absolute, cases)),
+        cases=(),
         preset="",
         max_length=max_length or 65_536 // shrink,
         step_tokens=step_tokens or 65_536 // shrink,
@@ -109,10 +118,12 @@ def main(
                 "--attention", attention or [*SHAPES[name].attentions], SHAPES[name].attentions
             ),
             side=each,
+            cases=tuple(map(_absolute, its_cases)),
         )
-        for name, each in runs
+        for name, each, its_cases in runs
     ]
-    for each in settings.cases:  # Mistakes show now, and not after minutes on a GPU.
+    # Mistakes show now, and not after minutes on a GPU.
+    for each in dict.fromkeys(each for job in jobs for each in job.cases):
         settings.samples(each, 2) if is_data(each) else settings.lengths(each)
     if profile:
         profile.parent.mkdir(parents=True, exist_ok=True)
@@ -126,24 +137,28 @@ def main(
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="odc-turns-")))
         stack.enter_context(fixed_fla(fixed_tuning))
         # A process for each side, so that Liger patches only the peer, and a crash costs only one side's
-        # results. All start at once, and then take turns on the device.
+        # results. All prepare at once, and then take turns on the device.
         jobs = [dataclasses.replace(job, turn=folder / f"turn-{n}") for n, job in enumerate(jobs)]
         processes = [stack.enter_context(start_ranks(machine, _SIDE, job)) for job in jobs]
+        ready = []
         for job, results in zip(jobs, processes, strict=True):
+            with _noting_failure(job, failed):
+                (device,), _ = next(results), next(results)
+                ready.append((job, results, device))
+        console.print(f"Prepared in {time.monotonic() - started:.0f} s.")
+        for job, results, device in ready:
             assert job.turn is not None
             job.turn.touch()
-            try:
-                (device,) = next(results)
-                console.print(f"\n{job.side}: {job.preset} on {device['name']}, torch {device['torch']}")
+            console.print(f"\n{job.side}: {job.preset} on {device['name']}, torch {device['torch']}")
+            with _noting_failure(job, failed):
                 for record in results:
                     records.append(
                         with_rates(record | {"preset": job.preset}, peak_tflops if on_gpu else None)
                     )
-                    console.print("  ".join(filter(None, _cells(records[-1]))))
+                    lines = "  ".join(filter(None, _cells(records[-1]))), *record.get("profile", ())
+                    console.print("\n".join(lines))
                     if output:
                         write_json(output, {"device": device, "records": records})
-            except OdcError as error:
-                failed.append(f"{job.side} of {job.preset}: {error}")
     for preset in dict.fromkeys(record["preset"] for record in records):
         console.print(f"\n{preset}", summary([each for each in records if each["preset"] == preset]))
     console.print(f"Took {time.monotonic() - started:.0f} s.")
@@ -162,24 +177,33 @@ def with_rates(record: Record, peak_tflops: float | None) -> Record:
 def summary(records: list[Record]) -> Table:
     """Each case's sides, the peers in their best configurations."""
     table = Table("Case", "Side", "Result", "Of peak", "Memory", "Start-up", "Loss", box=None)
-    for side in (PEER, TUNED):
-        table.add_column(f"To the {side}")
+    references = [side for side in _REFERENCES if any(record["side"] == side for record in records)]
+    for side in references:
+        table.add_column(f"To {_REFERENCES[side]}")
     for case in dict.fromkeys(record["case"] for record in records):
         mine = [record for record in records if record["case"] == case]
         key, best = ("distance", min) if case == ACCURACY else ("tokens_per_s", max)
-        tried = ([each for each in mine if each["side"] == side and key in each] for side in (PEER, TUNED))
-        peers = [best(each, key=itemgetter(key)) if each else None for each in tried]
+        tried = ([each for each in mine if each["side"] == side and key in each] for side in references)
+        bests = [best(each, key=itemgetter(key)) if each else None for each in tried]
         for record in mine:
-            if record in peers or record["side"] not in (PEER, TUNED):
+            if record in bests or record["side"] not in _PEER_RECORDS:
                 ratios = [
-                    f"{record[key] / peer[key]:.2f}" if peer and key in record else "" for peer in peers
+                    f"{record[key] / each[key]:.2f}" if each and key in record else "" for each in bests
                 ]
                 table.add_row(*_cells(record), *ratios)
     return table
 
 
+@contextmanager
+def _noting_failure(job: Settings, failed: list[str]) -> Iterator[None]:
+    try:
+        yield
+    except OdcError as error:
+        failed.append(f"{job.side} of {job.preset}: {error}")
+
+
 def _cells(record: Record) -> list[str]:
-    side = record["side"] if record["side"] in (PEER, TUNED) else "ODC"
+    side = record["side"] if record["side"] in _PEER_RECORDS else "ODC"
     cells = [Path(record["case"]).name, f"{side} {record['name']}"]
     if "seconds" not in record:
         return [*cells, record.get("failure") or f"{record['distance']:.2e} from fp32", "", "", "", ""]

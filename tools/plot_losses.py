@@ -13,34 +13,51 @@ from tools.bench.command import run_command
 
 
 def main(
-    runs: Annotated[list[str], typer.Argument(help="LABEL=OUTPUT_FOLDER. The first is the reference.")],
+    runs: Annotated[
+        list[str],
+        typer.Argument(help="LABEL=FOLDER, or FOLDER,FOLDER for several seeds. The first is the reference."),
+    ],
     output: Path = Path("losses.png"),
+    held_out: Annotated[bool, typer.Option("--held-out", help="Plot `eval/loss`.")] = False,
 ) -> None:
-    curves = dict(map(_read, runs))
-    if len(curves) < 2 or len({len(losses) for losses in curves.values()}) > 1:
-        raise UsageError("Give two or more runs with different labels and the same number of steps.")
-    (first, reference), *others = curves.items()
+    curves = dict(_read(run, "eval/loss" if held_out else "train/loss") for run in runs)
+    forms = {(len(seeds), tuple(curve)) for seeds in curves.values() for curve in seeds}
+    if len(curves) < 2 or len(forms) > 1:
+        raise UsageError("Give two or more runs with different labels, and as many steps and seeds.")
+    ((_, steps),) = forms
+    (first, reference), *others = (
+        (label, np.array([[*curve.values()] for curve in seeds], dtype=float).T)
+        for label, seeds in curves.items()
+    )
     figure = Figure(figsize=(8, 4.5), layout="constrained")
     top, bottom = figure.subplots(2, sharex=True, height_ratios=[3, 1])
-    steps = np.arange(1, len(reference) + 1)
-    top.plot(steps, reference, linewidth=3, color="silver", label=first)
-    for label, losses in others:
-        difference = np.abs(losses / reference - 1)
-        top.plot(steps, losses, linewidth=1, label=label)
-        bottom.plot(steps, difference, linewidth=1)
-        print(f"{label} differs from {first} by at most {difference.max():.1e}, relative.")
-    top.set_ylabel("Training loss")
+    top.plot(steps, reference, linewidth=3, color="silver")[0].set_label(first)
+    for number, (label, losses) in enumerate(others):
+        difference = losses / reference - 1
+        top.plot(steps, losses, linewidth=1, color=f"C{number}")[0].set_label(label)
+        bottom.plot(steps, np.abs(difference), linewidth=1, color=f"C{number}")
+        last = ", ".join(f"{each:+.1e}" for each in difference[-1])
+        print(
+            f"{label} over {first}: off by at most {np.abs(difference).max():.1e}, and at the end by {last}."
+        )
+    top.set_ylabel("Held-out loss" if held_out else "Training loss")
     top.legend()
     bottom.set(xlabel="Step", ylabel="Relative\ndifference", ylim=(0, None))
     figure.savefig(output, dpi=110)
 
 
-def _read(run: str) -> tuple[str, np.ndarray]:
-    label, _, folder = run.partition("=")
-    if not (metrics := Path(folder, "metrics.jsonl")).is_file():
-        raise UsageError(f"{run}: expected LABEL=FOLDER, for a folder that holds metrics.jsonl.")
-    lines = metrics.read_text().splitlines()
-    return label, np.array([json.loads(line)["train/loss"] for line in lines], dtype=float)
+def _read(run: str, metric: str) -> tuple[str, list[dict[int, float]]]:
+    """The label, and for each seed the metric by step."""
+    label, _, folders = run.partition("=")
+    seeds = []
+    for folder in folders.split(","):
+        if not (metrics := Path(folder, "metrics.jsonl")).is_file():
+            raise UsageError(f"{run}: expected LABEL=FOLDER, for a folder that holds metrics.jsonl.")
+        lines = map(json.loads, metrics.read_text().splitlines())
+        seeds.append({line["step"]: line[metric] for line in lines if metric in line})
+        if not seeds[-1]:
+            raise UsageError(f"{metrics} has no {metric}.")
+    return label, seeds
 
 
 if __name__ == "__main__":

@@ -19,7 +19,9 @@ FAMILY = "transformers"
 FP8 = "fp8"
 """The side `fused` with `train.fp8`."""
 TORCHAO = {f"torchao-{setting}": setting for setting in ("tensorwise", "rowwise", "liger")}
-"""The sides of peer_fp8.py. Their results count as the tuned peer's."""
+"""The sides of peer_fp8.py, which run only tuned."""
+FLOAT8_PEER = "torchao"
+"""What the records of all those sides count as."""
 PEERS = (PEER, *TORCHAO)
 _ACCURACY_SHARES = (0.076, 0.023, 0.011, 0.005)
 
@@ -45,7 +47,7 @@ class Settings:
     """Whether the peer runs only tuned, and on the first of `attentions`."""
     fixed_tuning: bool = False
     turn: Path | None = None
-    """A file that appears when the device is this process's."""
+    """A file that appears when the device is this process's. Until then the process prepares."""
 
     def samples(self, case: str, vocabulary: int) -> list[Sample]:
         """The same in every process."""

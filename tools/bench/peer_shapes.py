@@ -14,13 +14,19 @@ class Shape(NamedTuple):
     """The peer's back ends that give the right result, with the best for samples of equal lengths first."""
     on_slices: dict[str, Any] | None = None
     """The changes that halve its widths, for the benchmark of training."""
+    rehearses: bool = False
+    """Whether one layer has all its kernels, and is so small that all sides can run it at once."""
+    peer_tokens: int | None = None
+    """The peer's microbatches, where larger ones would make it checkpoint, which costs more."""
 
 
 DEFAULT_SHAPE = "qwen2.5-1.5b"
 SHAPES = {
-    DEFAULT_SHAPE: Shape(PRESETS[DEFAULT_SHAPE], "tiny"),
+    DEFAULT_SHAPE: Shape(PRESETS[DEFAULT_SHAPE], "tiny", rehearses=True),
     # As many layers as fit 141 GB without recomputation.
-    "qwen2.5-7b": Shape(PRESETS["qwen2.5-7b"] | {"num_hidden_layers": 20}, "tiny"),
+    "qwen2.5-7b": Shape(
+        PRESETS["qwen2.5-7b"] | {"num_hidden_layers": 20}, "tiny", rehearses=True, peer_tokens=8192
+    ),
     "qwen3-30b-a3b": Shape(
         {
             "model_type": "qwen3_moe",
@@ -92,6 +98,7 @@ SHAPES = {
 }
 
 
+REHEARSAL = {"num_hidden_layers": 1, "vocab_size": 1024}
 HALVED = [name for name, shape in SHAPES.items() if shape.on_slices]
 
 

@@ -6,6 +6,7 @@ import json
 import math
 import statistics
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import cached_property, partial
 from itertools import chain, product
@@ -25,9 +26,9 @@ from odc.training import Config
 from odc.training.inputs import Inputs, load_inputs
 from odc.training.trainer import StepResult, Trainer
 from tools.bench.fixed_tuning import narrow_liger
-from tools.bench.peer_cases import ACCURACY, FAMILY, FP8, PEER, PEERS, TORCHAO, TUNED, Settings
+from tools.bench.peer_cases import ACCURACY, FAMILY, FLOAT8_PEER, FP8, PEER, PEERS, TORCHAO, TUNED, Settings
 from tools.bench.peer_fp8 import Float8Peer
-from tools.bench.peer_shapes import as_preset, config_of
+from tools.bench.peer_shapes import REHEARSAL, SHAPES, as_preset, config_of
 from tools.bench.peer_transformers import CHECKPOINTING, Peer, auto_class
 from tools.bench.training import Replay
 
@@ -35,48 +36,63 @@ Record = dict[str, Any]
 Gradients = dict[str, torch.Tensor]
 
 _CLIP_NORM = 1.0
-_PROFILE_ROWS = 25
+_PROFILE_ROWS, _PRINTED_ROWS = 25, 12
 _LONGEST_WAIT_S = 24 * 3600
 
 
 def run(world: World, settings: Settings, folder: Path) -> Iterator[Record]:
-    """Yields a record for each configuration of each case."""
-    bench, timed = _Bench(world, settings, folder), [each for each in settings.cases if each != ACCURACY]
-    records = (bench.peer_speeds if settings.side in PEERS else bench.odc_speeds)(timed)
+    """Yields a record for each configuration of each case. With a `turn`, first one that says it is ready."""
+    if settings.turn and settings.preset in SHAPES and SHAPES[settings.preset].rehearses:
+        rehearse(world, settings, folder)
+    bench = _Bench(world, settings, folder, config_of(settings.preset))
+    records = bench.speeds()
     gc.freeze()  # Collections between cases then pass over all that was imported.
-    deadline = time.monotonic() + _LONGEST_WAIT_S
-    while settings.turn and not settings.turn.exists():
-        if time.monotonic() > deadline:
-            raise TimeoutError("This side's turn never came.")
-        time.sleep(0.02)
+    if settings.turn:
+        yield {}
+        deadline = time.monotonic() + _LONGEST_WAIT_S
+        while not settings.turn.exists():
+            if time.monotonic() > deadline:
+                raise TimeoutError("This side's turn never came.")
+            time.sleep(0.02)
     if ACCURACY in settings.cases:
         yield from bench.accuracy()
     yield from records
 
 
-class _Bench:
-    """Its methods for speed do the host's part at once, and use the device only as their records are read."""
+def rehearse(world: World, settings: Settings, folder: Path) -> None:
+    """Compile and load the kernels, by steps of a model with one layer and a small vocabulary."""
+    cases = tuple(each for each in settings.cases if each != ACCURACY)
+    settings = dataclasses.replace(settings, cases=cases, repeats=0, profile=None)
+    list(_Bench(world, settings, folder, config_of(settings.preset, **REHEARSAL)).speeds())
+    _release(world.device)
 
-    def __init__(self, world: World, settings: Settings, folder: Path) -> None:
-        self._world, self._settings, self._folder = world, settings, folder
+
+class _Bench:
+    def __init__(self, world: World, settings: Settings, folder: Path, config: Any) -> None:
+        self._world, self._settings, self._folder, self._config = world, settings, folder, config
         self._on_gpu = world.device.type == "cuda"
-        self._config = config_of(settings.preset)
+        self._profiles = bool(settings.repeats and (settings.profile or settings.side == FP8))
         self._flops = ModelSource(self._config.to_dict(), None).build().flops
         self._weights = folder / "model" if ACCURACY in settings.cases else None
         """Where all sides must have the same weights, they load them. Otherwise each draws its own."""
         if self._weights:
             _save_random_weights(self._config, world.device, self._weights)
 
-    def odc_speeds(self, cases: list[str]) -> Iterator[Record]:
+    def speeds(self) -> Iterator[Record]:
+        """It does the host's part at once, and uses the device only as the records are read."""
+        cases = [each for each in self._settings.cases if each != ACCURACY]
+        return (self._peer_speeds if self._settings.side in PEERS else self._odc_speeds)(cases)
+
+    def _odc_speeds(self, cases: list[str]) -> Iterator[Record]:
         """One trainer takes the steps of all cases."""
         settings = self._settings
         steps = [settings.samples(case, self._config.vocab_size) for case in cases]
-        inputs = self._inputs(steps, 1 + settings.repeats + bool(settings.profile)) if cases else None
+        inputs = self._inputs(steps, 1 + settings.repeats + self._profiles) if cases else None
 
         def records() -> Iterator[Record]:
             if inputs is None:
                 return
-            self._release()
+            _release(self._world.device)
             started = time.perf_counter()
             with Trainer(*inputs, self._world) as trainer:
                 step, loading = partial(self._step, trainer.steps()), time.perf_counter() - started
@@ -89,7 +105,7 @@ class _Bench:
 
         return records()
 
-    def peer_speeds(self, cases: list[str]) -> Iterator[Record]:
+    def _peer_speeds(self, cases: list[str]) -> Iterator[Record]:
         auto_class(self._world.device)  # Importing Liger takes seconds.
         if self._on_gpu and self._settings.fixed_tuning:
             narrow_liger()
@@ -107,7 +123,7 @@ class _Bench:
                 seconds[attention] = min(record.get("seconds", [math.inf]))
                 yield facts | record
         for record in self._time_peer(samples, case, min(seconds, key=seconds.__getitem__), tuned=True):
-            yield facts | record | {"side": TUNED}
+            yield facts | record | {"side": FLOAT8_PEER if self._settings.side in TORCHAO else TUNED}
 
     def accuracy(self) -> Iterator[Record]:
         """Against ODC's plain path in fp32, which the tests hold to transformers."""
@@ -121,12 +137,9 @@ class _Bench:
             error = sum(float((ours[key] - exact[key]).square().sum()) for key in exact)
             return {"distance": (error / sum(float(each.square().sum()) for each in exact.values())) ** 0.5}
 
-        for each, name in (
-            product((PEER, TUNED), self._settings.attentions) if side in PEERS else [(side, side)]
-        ):
-            yield {"case": ACCURACY, "side": each} | self._attempt(
-                name, partial(compare, name, each == TUNED)
-            )
+        kinds = [FLOAT8_PEER] if side in TORCHAO else [PEER, TUNED]
+        for each, name in product(kinds, self._settings.attentions) if side in PEERS else [(side, side)]:
+            yield {"case": ACCURACY, "side": each} | self._attempt(name, partial(compare, name, each != PEER))
 
     def _facts(self, case: str, samples: list[Sample]) -> Record:
         """FLOPs count neither recomputation nor the head's rows for untrained tokens."""
@@ -156,9 +169,9 @@ class _Bench:
             peer.configure(attention, tuned, every)
             step, title = (
                 partial(peer.step, peer.collate(samples), _CLIP_NORM),
-                f"{self._settings.preset}, {case}: {'tuned ' * tuned}{name}",
+                f"{self._settings.preset}, {case}: {'tuned ' * tuned}{self._settings.side}, {name}",
             )
-            name = f"{self._settings.side}, {name}" if self._settings.side in TORCHAO else name
+            name = f"{TORCHAO[self._settings.side]}, {name}" if self._settings.side in TORCHAO else name
             record = self._attempt(name, partial(self._time, step, time.perf_counter() - loading, title))
             yield record
             if "failure" not in record:
@@ -172,13 +185,18 @@ class _Bench:
             step()
             seconds.append(time.perf_counter() - before)
         peak = torch.cuda.max_memory_allocated() / 2**30 if self._on_gpu else None
+        start_up = ready - started - statistics.median(seconds or [0])
+        record = {"loss": loss, "seconds": seconds, "start_up_s": start_up, "peak_memory_gib": peak}
+        if not self._profiles:
+            return record
+        lines = _profile(step, title, self._on_gpu)
         if path := self._settings.profile:
-            _profile(step, title, path, self._on_gpu)
-        start_up = ready - started - statistics.median(seconds)
-        return {"loss": loss, "seconds": seconds, "start_up_s": start_up, "peak_memory_gib": peak}
+            with path.open("a") as stream:
+                print("", *lines, sep="\n", file=stream)
+        return record | {"profile": lines[: 1 + _PRINTED_ROWS]}
 
     def _odc_gradients(self, samples: list[Sample], **train: Any) -> Gradients:
-        self._release()
+        _release(self._world.device)
         with Trainer(*self._inputs([samples], 1, clip_norm=None, **train), self._world) as trainer:
             next(trainer.steps())
             parameters: Any = trainer.model.named_parameters()
@@ -199,7 +217,10 @@ class _Bench:
         started = time.perf_counter()
         setting = TORCHAO.get(self._settings.side)
         make = partial(Float8Peer, setting=setting) if setting else Peer
-        return make(self._config, self._weights, self._world.device), time.perf_counter() - started
+        peer, shape = make(self._config, self._weights, self._world.device), SHAPES.get(self._settings.preset)
+        if shape and shape.peer_tokens:
+            peer.microbatch_tokens = shape.peer_tokens
+        return peer, time.perf_counter() - started
 
     def _inputs(self, steps: list[list[Sample]], times: int, **train: Any) -> tuple[Config, Inputs]:
         """For a trainer that takes each of `steps` that many times in a row."""
@@ -227,7 +248,7 @@ class _Bench:
         return config, dataclasses.replace(load_inputs(config), batches=batches)
 
     def _attempt(self, name: str, measure: Callable[[], Record]) -> Record:
-        self._release()
+        _release(self._world.device)
         try:
             return {"name": name} | measure()
         except (torch.OutOfMemoryError, UsageError) as error:
@@ -236,11 +257,12 @@ class _Bench:
                 raise
             return {"name": name, "failure": "out of memory"}
 
-    def _release(self) -> None:
-        gc.collect()
-        if self._on_gpu:
-            torch.cuda.empty_cache()
-            torch.cuda.reset_peak_memory_stats()
+
+def _release(device: torch.device) -> None:
+    gc.collect()
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
 
 
 def _save_random_weights(config: Any, device: torch.device, folder: Path) -> None:
@@ -251,16 +273,25 @@ def _save_random_weights(config: Any, device: torch.device, folder: Path) -> Non
         transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
 
 
-def _profile(step: Callable[[], float], title: str, path: Path, on_gpu: bool) -> None:
-    activity = torch.profiler.ProfilerActivity
-    with torch.profiler.profile(activities=[activity.CUDA if on_gpu else activity.CPU]) as profiler:
+def _profile(step: Callable[[], float], title: str, on_gpu: bool) -> list[str]:
+    """A line on the device's idle time, and one for each of the kernels that take longest."""
+    kind = "CUDA" if on_gpu else "CPU"
+    with torch.profiler.profile(activities=[getattr(torch.profiler.ProfilerActivity, kind)]) as profiler:
         started = time.perf_counter()
         step()
-        milliseconds = (time.perf_counter() - started) * 1e3
-    key = "self_device_time_total" if on_gpu else "self_cpu_time_total"
-    events = [(getattr(each, key) / 1e3, each.count, each.key) for each in profiler.key_averages()]
-    busy = sum(event[0] for event in events)
-    with path.open("a") as stream:
-        print(f"\n{title}: kernels take {busy:,.0f} ms of a step of {milliseconds:,.0f} ms", file=stream)
-        for taken, count, name in sorted(events, reverse=True)[:_PROFILE_ROWS]:
-            print(f"{taken / milliseconds:6.1%} {taken:9.1f} ms {count:6}x  {name[:160]}", file=stream)
+        whole = (time.perf_counter() - started) * 1e9
+    raw: Any = profiler.profiler  # `key_averages` would take seconds to build its tree.
+    events = [each for each in raw.kineto_results.events() if each.device_type().name == kind]
+    taken: Counter[str] = Counter()
+    counts, busy, reached = Counter(each.name() for each in events), 0, 0
+    for start, length, name in sorted((each.start_ns(), each.duration_ns(), each.name()) for each in events):
+        taken[name] += length
+        busy += max(0, start + length - max(start, reached))
+        reached = max(reached, start + length)
+    return [
+        f"{title}: {len(events):,} kernels in {whole / 1e6:,.0f} ms, {1 - busy / whole:.1%} of it idle",
+        *(
+            f"{length / whole:6.1%} {length / 1e6:9.1f} ms {counts[name]:6}x  {name[:110]}"
+            for name, length in taken.most_common(_PROFILE_ROWS)
+        ),
+    ]
