@@ -12,7 +12,8 @@ from tests.training.reference import make_rows, read_metrics, write_rows
 from tests.training.test_parity import run
 from tests.training.test_trainer import trainer_for
 
-CUDA = pytest.mark.gpu
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+WIDER = {"overrides": {"hidden_size": 256, "intermediate_size": 512, "vocab_size": 64}}
 
 
 def values_of(tmp_path, rows=None, train=None, model=None, **sections):
@@ -64,7 +65,7 @@ def test_gathers_in_fp8_give_the_gradient_of_one_rank(ranks, tmp_path, size, sec
     assert distance(actual, expected) < 1e-5
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=CUDA)])
+@pytest.mark.parametrize("device", DEVICES)
 def test_a_lone_rank_keeps_its_casts_for_one_step_only(ranks, tmp_path, device):
     train = {"steps": 3, "microbatch_tokens": 90, "dtype": "bf16", "device": device, "deterministic": True}
     values = values_of(tmp_path, train=train, balance={"type": "local-sort"})
@@ -79,6 +80,36 @@ def test_splitting_changes_the_gradient_far_less_than_fp8_does(ranks, tmp_path):
     split, _ = ranks(3).run(last_step, values | {"balance": {"type": "split-all"}})[0]
     ((exact, _),) = ranks(1).run(last_step, values_of(tmp_path, train={"fp8": False}))
     assert distance(split, whole) < 0.1 * distance(whole, exact) < 0.01
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    ("model", "policy"),
+    [
+        ({"type": "transformers"}, "local-sort"),
+        ({"lora": {"rank": 8, "merge": True}}, "local-sort"),
+        ({}, "split-all"),
+        ({"type": "transformers"}, "split-all"),
+    ],
+    ids=["transformers", "lora", "split", "transformers-split"],
+)
+def test_in_bf16_two_ranks_have_the_error_of_one(ranks, tmp_path, model, policy, device):
+    """One product is off by 3.75%, and a gradient has passed through at most 16, which makes 15%.
+
+    Half of that variance is the weights' rounding, which placement cannot change. Even if it drew the other
+    half anew, two runs would be no further from each other than from bf16.
+    """
+
+    def gradient(size, fp8, **sections):
+        train = {"dtype": "bf16", "device": device, "fp8": fp8}
+        values = values_of(tmp_path, None, train, WIDER | model, **sections)
+        return ranks(size, device).run(last_step, values)[0]
+
+    (plain, _), (alone, _) = gradient(1, False), gradient(1, True)
+    together, metrics = gradient(2, True, balance={"type": policy})
+    assert (metrics["comm/key_bytes"] > 0) == (policy == "split-all")
+    assert all(0.02 < distance(each, plain) < 0.15 for each in (alone, together))
+    assert distance(together, alone) < distance(alone, plain)
 
 
 def test_sharing_prefixes_keeps_the_loss_and_the_error(ranks, tmp_path):
@@ -96,12 +127,11 @@ def test_sharing_prefixes_keeps_the_loss_and_the_error(ranks, tmp_path):
     assert distance(shared, exact) < 1.2 * distance(apart, exact)
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=CUDA)])
+@pytest.mark.parametrize("device", DEVICES)
 def test_the_blocks_gathers_move_about_half_the_bytes(ranks, tmp_path, device):
-    model = {"overrides": {"hidden_size": 256, "intermediate_size": 512, "vocab_size": 64}}
     train = {"dtype": "bf16", "device": device}
     (gradient, bf16), (rounded, fp8) = (
-        ranks(2, device).run(last_step, values_of(tmp_path, None, train | {"fp8": each}, model))[0]
+        ranks(2, device).run(last_step, values_of(tmp_path, None, train | {"fp8": each}, WIDER))[0]
         for each in (False, True)
     )
     assert 0.5 < fp8["comm/weight_bytes"] / bf16["comm/weight_bytes"] < 0.52
