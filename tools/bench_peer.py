@@ -132,7 +132,7 @@ def main(
         console.print("On a CPU this only tries the benchmark: a tiny model, and a peer without Liger.")
 
     records: list[Record] = []
-    failed = []
+    failed: list[str] = []
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="odc-turns-")))
         stack.enter_context(fixed_fla(fixed_tuning))

@@ -74,10 +74,10 @@ class Fp8Linear(nn.Linear):
     def _cast_weight(self) -> Cast:
         weight = self.weight
         if not self.replaces_weight:
-            return kernels_for(weight).cast(weight.detach())
+            return kernels_for(weight).cast(weight)
         if (storage := weight.untyped_storage()).size():
             self._by_columns = None
-            self._by_rows = kernels_for(weight).cast(weight.detach())
+            self._by_rows = kernels_for(weight).cast(weight)
             storage.resize_(0)
         return self._by_rows
 
