@@ -92,6 +92,15 @@ def test_the_summary_compares_with_the_peers_best():
     assert (columns["Of peak"], columns["To the peer"]) == (["50.0%", "25.0%"], ["2.00", "1.00"])
 
 
+def test_torchao_has_a_column_of_its_own():
+    facts = {"case": "9", "lengths": [9], "flops": 1, "loss": 1, "start_up_s": 1, "peak_memory_gib": 1}
+    times = [("fp8", 2), ("fused", 4), ("tuned peer", 5), ("torchao", 3), ("torchao", 6)]
+    table = summary([with_rates(facts | {"side": s, "name": s, "seconds": [t]}, None) for s, t in times])
+    columns = {column.header: list(column.cells) for column in table.columns}
+    assert columns["To torchao"] == ["1.50", "0.75", "0.60", "1.00"]
+    assert (columns["To bf16"][0], columns["To the tuned peer"][1]) == ("2.00", "1.25")
+
+
 def test_a_files_step_keeps_its_long_tail(tmp_path):
     np.savetxt(path := tmp_path / "lengths.txt", [2] * 95 + [900] * 5, "%d")
     settings = Settings((), "tiny", 162, 48, 200, 1, None, (), None)
