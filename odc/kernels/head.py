@@ -21,6 +21,8 @@ class Head:
     cap: float | None = None
     hits: list[torch.Tensor] | None = None
     """If given, `log_probs` appends for each chunk whether its targets have the largest logits."""
+    may_overwrite: bool = False
+    """Whether `log_probs` may leave the gradient of `hidden` in its place."""
 
     def at_temperature(self, temperature: float) -> "Head":
         """The head whose logits are this one's divided by `temperature`."""

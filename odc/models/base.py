@@ -114,12 +114,14 @@ class LanguageModel(nn.Module, ABC):
         hidden, head = self.hidden_states(batch), self.output_head().at_temperature(temperature)
         if logits:
             return head.logits(hidden)
+        # Memory peaks in the head, so only this copy of the trained rows lives on.
+        hidden = hidden.index_select(0, (batch.distinct or batch).rows)
+        head = dataclasses.replace(head, may_overwrite=True)
         if (distinct := batch.distinct) is None:
             head = head if self.hits is None else dataclasses.replace(head, hits=self.hits)
-            return head.log_probs(hidden.index_select(0, batch.rows), batch.targets)
+            return head.log_probs(hidden, batch.targets)
         head = head if self.hits is None else dataclasses.replace(head, hits=[])
-        rows = hidden.index_select(0, distinct.rows)
-        log_probs = head.repeated_log_probs(rows, distinct.targets, distinct.places)
+        log_probs = head.repeated_log_probs(hidden, distinct.targets, distinct.places)
         if self.hits is not None and head.hits:
             self.hits.append(torch.cat(head.hits)[distinct.places])
         return log_probs

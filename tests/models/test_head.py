@@ -4,6 +4,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from odc.kernels import head
+from odc.kernels.fused.head import FusedHead
 from odc.models import ModelSource, pack
 from tests.models.helpers import CONFIGS, CPU, assert_near, materialize, samples_of
 
@@ -83,4 +84,15 @@ def test_bias_scale_cap_and_temperature_match_autograd(monkeypatch, cap):
     ours = head.Head(weight, bias, 0.7, cap).at_temperature(0.6).log_probs(hidden, targets)
     assert_near(ours, plain)
     for pair in zip(*(torch.autograd.grad(each, inputs, grad_output) for each in (ours, plain)), strict=True):
+        assert_near(*pair)
+
+
+@pytest.mark.parametrize("may_overwrite", [False, True])
+def test_the_fused_head_overwrites_its_rows_only_if_it_may(may_overwrite):
+    hidden, weight = torch.randn(9, 8, requires_grad=True), torch.randn(11, 8, requires_grad=True)
+    rows, targets = hidden.clone(), torch.arange(9)
+    ours = FusedHead(weight, may_overwrite=may_overwrite, equal_weights=True).log_probs(rows, targets)
+    plain = head.Head(weight).log_probs(hidden, targets)
+    found, wanted = (torch.autograd.grad(each.sum(), [hidden, weight]) for each in (ours, plain))
+    for pair in zip((rows, *found), (wanted[0] if may_overwrite else hidden, *wanted), strict=True):
         assert_near(*pair)

@@ -24,19 +24,29 @@ class FusedHead(Head):
         assert self.bias is None
         assert self.cap is None
         # A row's gradient can be scaled afterwards. The weight's, a sum over rows, only by a common factor.
-        early = torch.is_grad_enabled() and (self.equal_weights or not self.weight.requires_grad)
-        return (_OnePass if early else _TwoPasses).apply(hidden, self.weight, targets, self.scale, self.hits)
+        if torch.is_grad_enabled() and (self.equal_weights or not self.weight.requires_grad):
+            return self._in_one_pass(hidden, targets, None)
+        return _TwoPasses.apply(hidden, self.weight, targets, self.scale, self.hits)
 
     def repeated_log_probs(
         self, hidden: torch.Tensor, targets: torch.Tensor, places: torch.Tensor
     ) -> torch.Tensor:
         if torch.is_grad_enabled() and self.equal_weights and self.weight.requires_grad:
-            return _OnePass.apply(hidden, self.weight, targets, self.scale, self.hits, places)
+            return self._in_one_pass(hidden, targets, places)
         return super().repeated_log_probs(hidden, targets, places)
+
+    def _in_one_pass(
+        self, hidden: torch.Tensor, targets: torch.Tensor, places: torch.Tensor | None
+    ) -> torch.Tensor:
+        hidden = hidden if self.may_overwrite else hidden.clone()
+        return _OnePass.apply(hidden, self.weight, targets, self.scale, self.hits, places)
 
 
 class _OnePass(torch.autograd.Function):
-    """Forward also computes the gradients of the sum of its results, or of those at `places`."""
+    """Forward also computes the gradients of the sum of its results, or of those at `places`.
+
+    That of `hidden` overwrites it.
+    """
 
     @staticmethod
     def forward(
@@ -46,13 +56,13 @@ class _OnePass(torch.autograd.Function):
         targets: torch.Tensor,
         scale: float,
         hits: Any,
-        places: torch.Tensor | None = None,
+        places: torch.Tensor | None,
     ) -> torch.Tensor:
         counts = hidden.new_ones(len(targets if places is None else places), dtype=torch.float32)
         if places is not None:
             counts = counts.new_zeros(len(targets)).index_add_(0, places, counts)
-        result, *gradients = _run(hidden, weight, targets, scale, counts, ctx.needs_input_grad[1], hits)
-        ctx.save_for_backward(*gradients)
+        result, grad_weight = _run(hidden, weight, targets, scale, counts, ctx.needs_input_grad[1], hits)
+        ctx.save_for_backward(hidden, grad_weight)
         return result if places is None else result.index_select(0, places)
 
     @staticmethod
@@ -83,7 +93,8 @@ class _TwoPasses(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad_output: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         hidden, weight, targets = ctx.saved_tensors
-        _, grad_hidden, grad_weight = _run(hidden, weight, targets, ctx.scale, grad_output.contiguous(), True)
+        grad_hidden = hidden.clone()
+        _, grad_weight = _run(grad_hidden, weight, targets, ctx.scale, grad_output.contiguous(), True)
         assert grad_weight is not None
         return grad_hidden, grad_weight.to(weight.dtype), None, None, None
 
@@ -96,10 +107,9 @@ def _run(
     grad_output: torch.Tensor | None,
     trains_weight: bool,
     hits: list[torch.Tensor] | None = None,
-) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None]:
-    """The log-probabilities, and with `grad_output` the gradients of `hidden` and, in fp32, of `weight`."""
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """The log-probabilities and `weight`'s fp32 gradient. With `grad_output`, `hidden` becomes its own."""
     result = hidden.new_empty(len(targets), dtype=torch.float32)
-    grad_hidden = None if grad_output is None else hidden.new_empty(hidden.shape)
     grad_weight = torch.zeros_like(weight, dtype=torch.float32) if trains_weight else None
     for start in range(0, len(targets), CHUNK_ROWS):
         rows = slice(start, start + CHUNK_ROWS)
@@ -107,12 +117,12 @@ def _run(
         if hits is not None:
             hits.append(logits.argmax(-1) == targets[rows])
         result[rows] = kernels_for(logits).log_probs(logits, targets[rows], scale, factors)
-        if grad_hidden is not None:
-            torch.mm(logits, weight, out=grad_hidden[rows])
         if grad_weight is not None:
             add_product(grad_weight, logits.T, hidden[rows])
+        if grad_output is not None:
+            torch.mm(logits, weight, out=hidden[rows])
         del logits  # Or it would outlive the making of the next chunk's.
-    return result, grad_hidden, grad_weight
+    return result, grad_weight
 
 
 def _scaled(values: torch.Tensor, factors: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
