@@ -15,6 +15,7 @@ import torch
 from odc.torch_private import TorchDispatchMode
 
 _PRODUCTS = (torch.ops.aten.mm, torch.ops.aten.addmm, torch.ops.aten.addmm_)
+BATCHED_PRODUCTS = (torch.ops.aten.bmm, torch.ops.aten.baddbmm)
 _SPACING = 128  # Each size is smaller than the last by at most one part in this.
 # Up to about here, some kernels serve only a narrow band of sizes. Tiles come in multiples of 8 rows.
 _DENSE_ROWS, _DENSE_STEP = 8192, 7
@@ -23,18 +24,20 @@ _DENSE_ROWS, _DENSE_STEP = 8192, 7
 class Operand(NamedTuple):
     shape: tuple[int, ...]
     dtype: torch.dtype
-    by_columns: bool
+    order: tuple[int, ...]
+    """Its dimensions as they lie in memory, the outermost first."""
 
     @classmethod
     def of(cls, tensor: torch.Tensor) -> "Operand":
-        return cls(tuple(tensor.shape), tensor.dtype, tensor.stride(-1) != 1)
+        order = sorted(range(tensor.ndim), key=lambda dim: -tensor.stride(dim))
+        return cls(tuple(tensor.shape), tensor.dtype, tuple(order))
 
     def resized(self, old: int, new: int) -> "Operand":
         return self._replace(shape=tuple(new if side == old else side for side in self.shape))
 
     def within(self, memory: torch.Tensor) -> torch.Tensor:
-        flat = memory[: prod(self.shape)]
-        return flat.view(self.shape[::-1]).t() if self.by_columns else flat.view(self.shape)
+        stored = memory[: prod(self.shape)].view([self.shape[dim] for dim in self.order])
+        return stored.movedim(tuple(range(stored.ndim)), self.order)
 
 
 class Product(NamedTuple):
@@ -65,13 +68,13 @@ class Product(NamedTuple):
 class ProductTracer(TorchDispatchMode):
     """Inside, `products` collects each distinct product that has a side among `marks`."""
 
-    def __init__(self, *marks: int) -> None:
+    def __init__(self, *marks: int, operators: tuple[Any, ...] = _PRODUCTS) -> None:
         super().__init__()
-        self._marks = marks
+        self._marks, self._operators = marks, operators
         self.products: dict[Product, None] = {}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func.overloadpacket in _PRODUCTS:
+        if func.overloadpacket in self._operators:
             sides = {side for each in args if torch.is_tensor(each) for side in each.shape}
             arguments = tuple(Operand.of(each) if torch.is_tensor(each) else each for each in args)
             for rows in sides.intersection(self._marks):
