@@ -6,18 +6,22 @@ import pytest
 import torch
 from transformers.models.qwen3 import modeling_qwen3
 
+from odc.kernels.cublas_warmup import BATCHED_PRODUCTS, ProductTracer
 from odc.kernels.fused import cudnn
+from odc.kernels.recurrent import Convolution
 from odc.models import MODELS, Lora, pack
 from odc.models.base import TokenLimits
 from odc.models.fp8 import convert_to_fp8, fp8_layers
 from odc.models.recompute import Fused
 from odc.models.transformers import warmup
+from odc.schedule.exchange import Contexts
+from odc.schedule.routes import TokenSpan
 from odc.training import Config
 from odc.training.optim import local_gradients
 from tests.models.helpers import CPU, assert_near, materialize, samples_of
 from tests.models.test_fused_training import config_of
 from tests.models.test_layer_kinds import source_of
-from tests.models.test_recurrent import needs_fla
+from tests.models.test_recurrent import RULE, needs_fla, rule_inputs
 from tests.training.test_trainer import trainer_for
 from tools import zoo
 
@@ -127,6 +131,32 @@ def test_the_twin_for_preloading_has_one_block_of_each_kind():
     assert len(list(fp8_layers(twin))) == 4 * 7
     assert [any(each.numel() for each in unit.parameters()) for unit in twin.units()] == [1, 0, 1, 0]
     assert twin(pack(samples_of(9), CPU)).isfinite().all()
+
+
+@pytest.mark.parametrize("splits", [False, True])
+def test_preloading_convolves_every_kind_of_microbatch(monkeypatch, splits):
+    calls, own = set(), Convolution.__call__
+
+    def note(kernel, rows, lengths, tails):
+        calls.add((len(rows) % 16 == 0, tails is not None))
+        return own(kernel, rows, lengths, tails)
+
+    monkeypatch.setattr(Convolution, "__call__", note)
+    warmup._convolve_every_way(Convolution(0, torch.ones(8, 4), None, True), torch.ones(32, 8), splits)
+    assert calls == {(even, tails) for even in (False, True) for tails in (False, splits)}
+
+
+def test_preloading_repeats_the_products_that_chain_states():
+    inputs = rule_inputs(2, 8, 8)
+    recorded = warmup.chaining_products(RULE, [each.clone() for each in inputs])
+    contexts = Contexts([TokenSpan(0, 300, None), TokenSpan(0, 71, 0)], 0)
+    with ProductTracer(71, operators=BATCHED_PRODUCTS) as real:
+        contexts.recur(RULE, *(each.requires_grad_() for each in inputs)).backward(inputs[2].detach())
+    with ProductTracer(71, operators=BATCHED_PRODUCTS) as repeated:
+        for product in recorded:
+            product.at_any_size(100, CPU)(71)
+    assert len(recorded) == 3
+    assert repeated.products == real.products
 
 
 @pytest.mark.gpu

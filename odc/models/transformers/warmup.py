@@ -5,14 +5,16 @@ A twin with one block of each kind runs in the model's place, since the model's 
 
 import dataclasses
 from collections.abc import Callable, Sequence
+from itertools import product
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 
+from odc.kernels import cublas_warmup
 from odc.kernels.attention import Kernel
-from odc.kernels.recurrent import Convolution, Recurrent
+from odc.kernels.recurrent import Convolution, DeltaRule, Recurrent, state_after
 from odc.models.base import LanguageModel, TokenLimits
 from odc.models.gpt.warmup import Heads, load_products, plan_attention
 from odc.models.packing import pack
@@ -50,8 +52,10 @@ def load_kernels(twin: LanguageModel, limits: TokenLimits) -> None:
         return batch.attend(kernel, query, key, value)
 
     def recur(kernel: Recurrent, *inputs: torch.Tensor) -> torch.Tensor:
-        if limits.split_sample:
-            later.append(lambda: _run_with_states(kernel, [each.requires_grad_() for each in inputs]))
+        if isinstance(kernel, Convolution):
+            later.append(lambda: _convolve_every_way(kernel, inputs[0], limits.split_sample > 0))
+        elif limits.split_sample:
+            later.append(lambda: _load_chaining(kernel, inputs, limits.microbatch))
         return batch.recur(kernel, *inputs)
 
     with torch.no_grad():
@@ -60,15 +64,26 @@ def load_kernels(twin: LanguageModel, limits: TokenLimits) -> None:
         each()
 
 
-def _run_with_states(kernel: Recurrent, inputs: list[torch.Tensor]) -> None:
-    """flash-linear-attention compiles and tunes other kernels for spans that start from a state."""
-    if isinstance(kernel, Convolution):
-        for rows in (
-            inputs[0],
-            inputs[0][1:],
-        ):  # Triton has a kernel for multiples of 16 rows, and one for the rest.
-            output = kernel(rows, (len(rows),), rows[None, : kernel.window])
-            output.backward(output.detach())
-    else:
-        (span,) = kernel.on_spans(inputs, [len(inputs[0])], [True])
-        (span.outputs.sum() + span.transition.sum()).backward()
+def _convolve_every_way(kernel: Convolution, rows: torch.Tensor, splits: bool) -> None:
+    """Triton has a kernel for multiples of 16 rows and one for the rest, each with and without tails."""
+    rows = rows.requires_grad_()
+    for own, has_tails in product((rows, rows[1:]), {False, splits}):
+        output = kernel(own, (len(own),), rows[None, : kernel.window] if has_tails else None)
+        output.backward(output.detach())
+
+
+def _load_chaining(rule: DeltaRule, inputs: Sequence[torch.Tensor], most_tokens: int) -> None:
+    """fla has other kernels for spans that start from a state, and cuBLAS multiplies that state in."""
+    for each in chaining_products(rule, inputs):
+        cublas_warmup.load(each, most_tokens, inputs[0].device)
+
+
+def chaining_products(rule: DeltaRule, inputs: Sequence[torch.Tensor]) -> list[cublas_warmup.Product]:
+    """Those that follow the length of a span with a context. They are found by running one."""
+    inputs, mark = [each.requires_grad_() for each in inputs], len(inputs[0]) // 2 | 1
+    with cublas_warmup.ProductTracer(mark, operators=cublas_warmup.BATCHED_PRODUCTS) as tracer:
+        first, second = rule.on_spans(inputs, [len(inputs[0]) - mark, mark], [False, True])
+        outputs = torch.cat([first.outputs, second.outputs_from(first.transition)])
+        results = outputs, state_after(second.transition, first.transition)
+        torch.autograd.backward(results, [each.detach() for each in results])
+    return list(tracer.products)
