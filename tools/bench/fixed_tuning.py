@@ -61,4 +61,3 @@ def narrow_liger() -> None:
             largest = (512, 4)
         kept = [each for each in kernel.configs if tuple(each.kwargs.values()) == largest]
         kernel.configs = [each for each in kept if each.num_stages in (3, 4)] or kept
-        kernel.cache_results = True

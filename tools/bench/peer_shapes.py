@@ -13,7 +13,7 @@ class Shape(NamedTuple):
     attentions: tuple[str, ...] = ("sdpa", "varlen")
     """The peer's back ends that give the right result, with the best for samples of equal lengths first."""
     on_slices: dict[str, Any] | None = None
-    """The changes that halve its widths, for the benchmark of training."""
+    """The changes that halve its widths, for the benchmark of training. They fit a slice at `--scale 0.5`."""
     rehearses: bool = False
     """Whether one layer has all its kernels, and is so small that all sides can run it at once."""
     peer_tokens: int | None = None
@@ -67,6 +67,7 @@ SHAPES = {
         "qwen3_5",
         attentions=("sdpa",),  # Packed, the peer's recurrent state would leak between samples.
         on_slices={
+            "num_hidden_layers": 4,
             "hidden_size": 1024,
             "intermediate_size": 3072,
             "num_attention_heads": 4,
