@@ -29,7 +29,7 @@ class Operand(NamedTuple):
 
     @classmethod
     def of(cls, tensor: torch.Tensor) -> "Operand":
-        order = sorted(range(tensor.ndim), key=lambda dim: -tensor.stride(dim))
+        order = sorted(range(tensor.ndim), key=tensor.stride().__getitem__, reverse=True)
         return cls(tuple(tensor.shape), tensor.dtype, tuple(order))
 
     def resized(self, old: int, new: int) -> "Operand":
