@@ -13,7 +13,7 @@ class Shape(NamedTuple):
     attentions: tuple[str, ...] = ("sdpa", "varlen")
     """The peer's back ends that give the right result, with the best for samples of equal lengths first."""
     on_slices: dict[str, Any] | None = None
-    """The changes that halve its widths, for the benchmark of training. They fit a slice at `--scale 0.5`."""
+    """The changes that halve its widths, for the benchmark of training."""
     rehearses: bool = False
     """Whether one layer has all its kernels, and is so small that all sides can run it at once."""
     peer_tokens: int | None = None
@@ -116,7 +116,10 @@ def config_of(name: str, **changes: Any) -> Any:
 
 
 def halved(name: str, device_type: str) -> dict[str, Any]:
-    """The config's `model` section for the benchmark of training. A CPU gets the tiny stand-in."""
+    """The config's `model` section for the benchmark of training. It fits a slice at `--scale 0.5`.
+
+    A CPU gets the tiny stand-in.
+    """
     shape = SHAPES[name]
     name, changes = (shape.on_cpu, {}) if device_type == "cpu" else (name, shape.on_slices or {})
     return {"preset": as_preset(config_of(name, vocab_size=VOCABULARY, **changes))}
