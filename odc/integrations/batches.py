@@ -1,5 +1,6 @@
 """A stock trainer's batch, taken apart into samples, and its journey to the other ranks."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -75,11 +76,15 @@ class Batch:
         own = slice(*self.offsets[sample : sample + 2])
         return self.input_ids[own], self.labels[own]
 
-    def pad(self, samples: Sequence[int], values: torch.Tensor) -> torch.Tensor:
-        """Lay out values, one for each token of these samples, as the batch is. The rest is 0."""
-        padded = values.new_zeros(self.shape[0] * self.shape[1])
-        places = runs(self.starts[samples], self.lengths[samples], values.device)
-        return padded.index_put((places,), values).view(self.shape)
+    def pad(
+        self, samples: Sequence[int], values: Mapping[str, torch.Tensor], device: torch.device
+    ) -> dict[str, torch.Tensor]:
+        """Lay out each tensor's values, one for each token of `samples`, as the batch is. The rest is 0."""
+        places, size = runs(self.starts[samples], self.lengths[samples], device), math.prod(self.shape)
+        return {
+            name: each.new_zeros(size).index_put((places,), each).view(self.shape)
+            for name, each in values.items()
+        }
 
 
 def runs(starts: np.ndarray, lengths: np.ndarray, device: torch.device) -> torch.Tensor:

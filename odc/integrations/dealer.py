@@ -17,6 +17,7 @@ import inspect
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -25,6 +26,7 @@ import torch
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
+from odc.balance.splitting import LEAST_GAIN
 from odc.errors import UsageError, suggest
 from odc.integrations.batches import Batch, CannotDeal, pool, runs
 from odc.kernels.fused.attention import FusedKernel
@@ -44,6 +46,8 @@ Backward = Callable[[Batch, Outputs], object]
 
 _OF_SCHEDULER = set(inspect.signature(Scheduler).parameters) - {"engine"}
 _OF_ATTACH = set(inspect.signature(attach).parameters) - {"model", "reduce", "constant_frozen"}
+_LOSS_PRICE = 0.1
+"""A call of a library's loss, as a share of a microbatch's overhead. A GPU idles for its few milliseconds."""
 
 
 def checked_options(options: Mapping[str, Any] | None, name: str) -> dict[str, Any]:
@@ -110,10 +114,12 @@ class Dealer:
 
     def close(self, error: BaseException | None = None) -> None:
         """Release the engine's memory. A later step attaches again."""
-        vars(self).pop("scheduler", None)
-        self.step = None
-        if engine := vars(self).pop("engine", None):
-            engine.__exit__(None, error, None)
+        try:
+            if engine := vars(self).pop("engine", None):
+                engine.__exit__(None, error, None)
+        finally:  # Only now, since the scheduler has a window too, and peers map it until they have closed.
+            vars(self).pop("scheduler", None)
+            self.step = None
 
     def agree(self, take_apart: Callable[[], list[Batch]]) -> list[Batch]:
         """This rank's batches. If any rank's cannot be dealt, or are refused, every rank raises."""
@@ -138,12 +144,7 @@ class Dealer:
         """Run one step over all ranks' batches, and return the outputs of this rank's, in their shapes."""
         group = self.engine.group
         by_rank = pool(own, group)
-        work = _Work([batch for batches in by_rank for batch in batches], group.device)
-        if "microbatch_tokens" not in self._options:
-            largest = max(batch.capacity for batch in work.batches)
-            self.scheduler.microbatch_tokens = max(self.scheduler.microbatch_tokens, largest)
-        lengths = [[len(ids) for ids, _ in work.read(item)] for item in range(len(work.items))]
-        self.step = self.scheduler.step_of_lengths(list(map(sum, lengths)), lengths, read=work.read)
+        work, self.step = self._plan([batch for batches in by_rank for batch in batches], bool(backward))
         with nullcontext() if backward else self._without_gradients(), self.step:
             for microbatch in self.step:
                 samples = [tokens for item in microbatch.items for tokens in work.read(item)]
@@ -159,6 +160,26 @@ class Dealer:
             work.results = dict(zip(names, totals, strict=True))
         first = sum(map(len, by_rank[: group.rank]))
         return [work.outputs_of(first + number) for number in range(len(own))]
+
+    def _plan(self, batches: list[Batch], runs_loss: bool) -> tuple["_Work", Step]:
+        """A microbatch runs the loss of each batch that it has samples of.
+
+        So batches are dealt whole unless taking them apart gains more than those further calls cost.
+        """
+        scheduler, group = self.scheduler, self.engine.group
+        if "microbatch_tokens" not in self._options:
+            largest = max(batch.capacity for batch in batches)
+            scheduler.microbatch_tokens = max(scheduler.microbatch_tokens, largest)
+        work = _Work(batches, group.device)
+        step = work.plan(scheduler)
+        can_join = scheduler.capabilities.packs and len(work.items) > len(batches)
+        if not (runs_loss and can_join and (calls := work.loss_calls(step)) > len(batches)):
+            return work, step
+        joined = _Work([replace(each, items=np.zeros_like(each.items)) for each in batches], group.device)
+        whole = joined.plan(scheduler)
+        spared = (calls - joined.loss_calls(whole)) / group.size * _LOSS_PRICE * scheduler.cost.overhead
+        is_quick = whole.predicted.duration <= step.predicted.duration * (1 + LEAST_GAIN) + spared
+        return (joined, whole) if whole.trees and is_quick else (work, step)  # A refused step has no trees.
 
     @contextmanager
     def _without_gradients(self) -> Iterator[None]:
@@ -197,6 +218,19 @@ class _Work:
     def read(self, item: int) -> list[tuple[np.ndarray, np.ndarray]]:
         return [self.batches[number].tokens(sample) for number, sample in self.items[item]]
 
+    def plan(self, scheduler: Scheduler) -> Step:
+        lengths = [[len(ids) for ids, _ in self.read(item)] for item in range(len(self.items))]
+        return scheduler.step_of_lengths(list(map(sum, lengths)), lengths, read=self.read)
+
+    def loss_calls(self, step: Step) -> int:
+        """How often `backpropagate` will run a batch's loss, over all ranks."""
+        solo = (trees for rank in step.plan.solo for trees in rank)
+        shared = (each.samples_of(rank) for each in step.plan.shared for rank in each.parts)
+        items = (
+            [self.items[item] for tree in trees for item in step.trees[tree]] for trees in (*solo, *shared)
+        )
+        return sum(len({number for item in each for number, _ in item}) for each in items)
+
     def results_of(self, name: str) -> torch.Tensor:
         if name not in self.results:
             self.results[name] = torch.zeros(int(self._starts[-1]), device=self._device)
@@ -204,8 +238,8 @@ class _Work:
 
     def outputs_of(self, number: int) -> Outputs:
         batch, own = self.batches[number], slice(*self._starts[number : number + 2])
-        samples = list(range(len(batch.lengths)))
-        return {name: batch.pad(samples, each[own].to(self._device)) for name, each in self.results.items()}
+        values = {name: each[own].to(self._device) for name, each in self.results.items()}
+        return batch.pad(list(range(len(batch.lengths))), values, self._device)
 
     def record(self, microbatch: Microbatch, whole: Outputs) -> None:
         """Of the ranks that share a sample, one records it, so that the results add up over ranks."""
@@ -224,8 +258,8 @@ class _Work:
         for number in np.unique(held[:, 0]):
             batch, is_from = self.batches[number], held[:, 0] == number
             source = runs((lengths.cumsum() - lengths)[is_from], lengths[is_from], self._device)
-            samples = held[is_from, 1].tolist()
-            backward(batch, {name: batch.pad(samples, leaf[source]) for name, leaf in leaves.items()})
+            values = {name: leaf.index_select(0, source) for name, leaf in leaves.items()}
+            backward(batch, batch.pad(held[is_from, 1].tolist(), values, self._device))
         gradients = {name: leaf.grad for name, leaf in leaves.items() if leaf.grad is not None}
         if not gradients:  # In lockstep, a microbatch may be empty and must still run its backward.
             gradients = {name: torch.zeros_like(leaf) for name, leaf in leaves.items() if leaf.requires_grad}

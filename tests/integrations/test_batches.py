@@ -14,7 +14,7 @@ def batch_of(labels, mask=None, positions=None):
 def test_padding_on_either_side_is_left_out_and_put_back():
     batch = batch_of([[X, X, 2, 3], [X, X, X, X], [8, 9, X, X]], [[0, 1, 1, 1], [0, 0, 0, 0], [1, 1, 0, 0]])
     assert [batch.tokens(sample)[0].tolist() for sample in (0, 1)] == [[1, 2, 3], [8, 9]]
-    padded = batch.pad([1, 0], torch.tensor([8, 9, 1, 2, 3]))
+    padded = batch.pad([1, 0], {"ids": torch.tensor([8, 9, 1, 2, 3])}, torch.device("cpu"))["ids"]
     assert padded.tolist() == [[0, 1, 2, 3], [0, 0, 0, 0], [8, 9, 0, 0]]
 
 
