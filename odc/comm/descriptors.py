@@ -8,6 +8,7 @@ Abstract sockets do not cross network namespaces. A rank in another one opens th
 only the same user in the same user namespace may do.
 """
 
+import ctypes
 import os
 import socket
 import threading
@@ -18,9 +19,18 @@ from odc.comm.group import Group
 from odc.comm.handshake import accept, greet, new_token
 from odc.errors import CommError
 
+_MFD_CLOEXEC = 1
+
 
 def network_namespace() -> str:
     return os.readlink("/proc/self/ns/net")
+
+
+def _nameless_file() -> int:
+    """conda's Python is built against a C library that is too old to give it `os.memfd_create`."""
+    if (file := ctypes.CDLL(None, use_errno=True).memfd_create(b"odc", _MFD_CLOEXEC)) < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return file
 
 
 @contextmanager
@@ -33,7 +43,7 @@ def common_file(group: Group, nbytes: int = 0) -> Iterator[tuple[int, Sequence[i
         link = cleanup.enter_context(socket.socket(socket.AF_UNIX))
         offer = None
         if group.rank == 0:
-            cleanup.callback(os.close, file := os.memfd_create("odc"))
+            cleanup.callback(os.close, file := _nameless_file())
             link.bind(f"\0odc-{new_token()}")
             link.listen(socket.SOMAXCONN)
             offer = [link.getsockname().decode(), new_token(), f"/proc/{os.getpid()}/fd/{file}"]
