@@ -25,7 +25,9 @@ def main(
     width: Annotated[int, typer.Option(min=16)] = 256,
     layers: Annotated[int, typer.Option(min=1)] = 4,
     vocabulary: Annotated[int, typer.Option(min=16)] = 1024,
-    steps: Annotated[int, typer.Option(min=1, help="They follow one that is not timed.")] = 10,
+    steps: Annotated[
+        int, typer.Option(min=1, help="On GPUs they run twice, and the second time counts.")
+    ] = 10,
     seed: int = 7,
     output: command.OutputOption = None,
     timeout: command.TimeoutOption = 1200,
@@ -36,7 +38,10 @@ def main(
     if mode is Mode.slices:
         raise UsageError("--mode slices: accelerate gives each rank a whole GPU. Choose cpu or gpus.")
     console, machine = command.new_console(), Machine.choose(mode, ranks, first_core, 100, timeout)
-    settings, records = Settings(tuple(case or CASES), scale, width, layers, vocabulary, steps, seed), []
+    settings = Settings(
+        tuple(case or CASES), scale, width, layers, vocabulary, steps, seed, mode is Mode.gpus
+    )
+    records = []
     with start_ranks(machine, "tools.bench.integrations:run", settings) as results:
         console.print(machine.describe(devices := next(results)))
         console.print(f"{HEADER}\n|---|{'--:|' * 5}")

@@ -1,10 +1,12 @@
 """The ranks' side of `tools.bench_integrations`: TRL's trainers on FSDP2, and then ODC's."""
 
+import gc
 import os
 import random
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache
 from itertools import pairwise
 from pathlib import Path
 from statistics import fmean
@@ -30,6 +32,15 @@ class Settings:
     vocabulary: int
     steps: int
     seed: int
+    twice: bool = False
+    """Whether the steps run once untimed and then again. Otherwise one other step comes first.
+
+    On a GPU, every new length has kernels loaded, and has PyTorch build a plan for cuDNN's attention.
+    """
+
+    @property
+    def untimed(self) -> int:
+        return self.steps if self.twice else 1
 
 
 def run(world: Any, settings: Settings, folder: Path) -> Iterator[dict[str, Any]]:
@@ -39,6 +50,7 @@ def run(world: Any, settings: Settings, folder: Path) -> Iterator[dict[str, Any]
     os.environ.update(MASTER_ADDR="127.0.0.1", CI="1")  # With CI set, TRL sends no telemetry.
     os.environ["TRL_EXPERIMENTAL_SILENCE"] = "1"
     import datasets
+    import torch
     import trl
 
     import odc.integrations.trl
@@ -53,7 +65,11 @@ def run(world: Any, settings: Settings, folder: Path) -> Iterator[dict[str, Any]
         # This base only switches FSDP2 on, which accelerate does not do for CPU ranks.
         sides = {"stock": type(name, (getattr(trl, name), ShardedTrainer), {})}
         sides["odc"] = getattr(odc.integrations.trl, name)
-        runs = {side: _time(_build(each, case, world, settings, folder)) for side, each in sides.items()}
+        runs = {}
+        for side, each in sides.items():
+            runs[side] = _time(_build(each, case, world, settings, folder), settings.steps)
+            gc.collect()  # A trainer refers to itself, and holds its model and optimizer state.
+            torch.cuda.empty_cache()
         yield {"name": CASES[case], "dtype": "bfloat16" if world.device.type == "cuda" else "float32", **runs}
 
 
@@ -92,19 +108,21 @@ def _build(trainer: type, case: str, world: Any, settings: Settings, folder: Pat
         "output_dir": str(folder / "output"),
         "use_cpu": world.device.type == "cpu",
         "bf16": world.device.type == "cuda",
-        "max_steps": settings.steps + 1,
+        "max_steps": settings.untimed + settings.steps,
         "logging_steps": 1,
         "save_strategy": "no",
         "report_to": "none",
         "disable_tqdm": True,
         "seed": settings.seed,
     }
-    rng, count = random.Random(settings.seed), (settings.steps + 1) * world.group.size
+    rng = random.Random(settings.seed)
+    count = (settings.steps if settings.twice else settings.steps + 1) * world.group.size
 
     def tokens(length: float) -> list[int]:
         return rng.choices(range(2, settings.vocabulary), k=max(2, round(length * settings.scale)))
 
-    def answer(prompts: list[str], _: Any) -> dict[str, Any]:
+    @cache
+    def answer(*prompts: str) -> dict[str, Any]:
         """Stands in for generation, which ODC leaves as it is."""
         answers = [tokens(_ANSWER_TOKENS * rng.uniform(0.85, 1.15)) for _ in prompts]
         ids = [list(map(int, prompt.split())) for prompt in prompts]
@@ -114,9 +132,10 @@ def _build(trainer: type, case: str, world: Any, settings: Settings, folder: Pat
     if case == "grpo":
         prompts = (tokens(_PROMPT_PER_ANSWER * _ANSWER_TOKENS) for _ in range(count))
         rows = [{"prompt": " ".join(map(str, each))} for each in prompts]
+        groups = {"per_device_train_batch_size": _GROUP, "num_generations": _GROUP}
         options = {
-            "args": trl.GRPOConfig(**common, per_device_train_batch_size=_GROUP, num_generations=_GROUP),
-            "rollout_func": answer,
+            "args": trl.GRPOConfig(**common, **groups, shuffle_dataset=not settings.twice),
+            "rollout_func": lambda prompts, _: dict(answer(*prompts)),
             "reward_funcs": lambda completion_ids, **_: [float(ids[0] % 5) for ids in completion_ids],
         }
     else:
@@ -124,15 +143,16 @@ def _build(trainer: type, case: str, world: Any, settings: Settings, folder: Pat
         rows = [{"input_ids": tokens(each if case == "sft" else _EVEN_TOKENS)} for each in uneven]
         # One sample is a whole batch, with no padding, and so there is nothing left to pack.
         sizes = {"per_device_train_batch_size": 1, "max_length": None, "pad_to_multiple_of": None}
-        options = {"args": trl.SFTConfig(**common, **sizes)}
+        order = "sequential" if settings.twice else "random"
+        options = {"args": trl.SFTConfig(**common, **sizes, train_sampling_strategy=order)}
     with world.device:  # A large model's weights take a minute to draw on the CPU.
         model = transformers.Qwen2ForCausalLM(config)
-    data = datasets.Dataset.from_list(rows)
+    data = datasets.Dataset.from_list(rows * 2 if settings.twice else rows)
     return trainer(model, train_dataset=data, processing_class=tokenizer, **options)
 
 
-def _time(trainer: Any) -> dict[str, Any]:
-    """Logging a step waits for all ranks and their GPUs. The first step, which sets up, is not timed."""
+def _time(trainer: Any, timed: int) -> dict[str, Any]:
+    """The mean time of the last `timed` steps. Logging a step waits for all ranks and their GPUs."""
     import transformers
 
     times = []
@@ -143,7 +163,9 @@ def _time(trainer: Any) -> dict[str, Any]:
 
     trainer.remove_callback(transformers.PrinterCallback)
     trainer.add_callback(Clock)
+    gc.freeze()  # Or a full collection would land in a step of one side.
     trainer.train()
+    gc.unfreeze()
     steps = trainer.state.log_history[:-1]
     each = [after - before for before, after in pairwise(times[: len(steps)])]
-    return {"seconds": fmean(each), "step_seconds": each, "steps": steps}
+    return {"seconds": fmean(each[-timed:]), "step_seconds": each, "steps": steps}
