@@ -1,9 +1,11 @@
 """ODC's verl engines against verl's own. verl needs an older transformers, so it has its own environment."""
 
 import configparser
+import itertools
 import json
 import os
 import shutil
+import statistics
 import subprocess
 import sys
 import sysconfig
@@ -25,6 +27,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
 ROOT = Path(__file__).parents[2]
 # verl fails if this TRL can be imported, and it must find the entry point of this checkout alone.
 HIDDEN = ("trl", "odc", "__editable__", "transformers", "tokenizers", "bitsandbytes", "torchao")
+ISOLATED = ["unshare", "-n", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 TEMPLATE = (
     "{% for m in messages %}{{ ' w0 ' if m.role == 'user' else ' w1 ' }}{{ m.content }} <eos> {% endfor %}"
     "{% if add_generation_prompt %} w1 {% endif %}"
@@ -75,25 +78,28 @@ def run_isolated(environment, folder, arguments, vendor="odc", modules=("verl_cp
         "HOME": str(folder),
         "PYTHONPATH": str(ROOT),
         "GLOO_SOCKET_IFNAME": "lo",
-        "CUDA_VISIBLE_DEVICES": "none-0,none-1",  # Ray hands these out, and CUDA knows neither.
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # On any system, this keeps Ray on the loopback address.
         "VERL_ENGINE_VENDOR": vendor,
-        "VERL_USE_EXTERNAL_MODULES": ",".join(f"tests.integrations.{each}" for each in modules),
+        "VERL_USE_EXTERNAL_MODULES": ",".join(
+            f"tests.integrations.{each}" for each in ("verl_sdpa", *modules)
+        ),
         "VERL_FILE_LOGGER_PATH": str(folder / "metrics.jsonl"),
     }
-    isolated = ["unshare", "-n", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
-    with tempfile.TemporaryDirectory() as sockets:  # Their paths must be short.
+    if "verl_cpu" in modules:
+        variables["CUDA_VISIBLE_DEVICES"] = "none-0,none-1"  # Ray hands these out, and CUDA knows neither.
+    log = folder / "stderr.txt"
+    with tempfile.TemporaryDirectory() as sockets, log.open("w") as stderr:  # Sockets need short paths.
         result = subprocess.run(
-            [*isolated, environment / "bin/python", "-m", *arguments],
+            [*ISOLATED, environment / "bin/python", "-m", *arguments],
             env=os.environ | OFFLINE | variables | {"RAY_TMPDIR": sockets},
             cwd=folder,
-            capture_output=True,
-            text=True,
+            stdout=subprocess.DEVNULL,
+            stderr=stderr,
             timeout=600,
         )
-    assert result.returncode == 0, result.stderr[-6000:]
-    return result.stderr
+    assert result.returncode == 0, log.read_text()[-6000:]
+    return log.read_text()
 
 
 @pytest.fixture(scope="module")
@@ -115,18 +121,23 @@ def findings(environment, tmp_path_factory):
 
 @pytest.mark.parametrize(("case", "rank"), [("full", 0), ("full", 1), ("lora", 0), ("lora", 2)])
 def test_every_pass_gives_the_stock_result_in_verls_order(findings, case, rank):
-    stock, ours, _ = findings(case, rank)
+    assert_same_passes(*findings(case, rank)[:2])
+
+
+def assert_same_passes(stock, ours, tolerance=1e-5):
     assert stock.keys() == ours.keys() >= {"sft", "actor", "reference", "vanilla"}
     for name, expected in stock.items():
         if isinstance(expected, torch.Tensor):
-            torch.testing.assert_close(ours[name], expected, rtol=1e-5, atol=1e-5, msg=name)
+            torch.testing.assert_close(ours[name], expected.float(), rtol=tolerance, atol=tolerance, msg=name)
             continue
         update = (expected["end"] - stock["critic" if name == "critic" else "sft"]["start"]).norm()
         assert (expected["end"] - expected["start"]).norm() > 1e-2 * update > 0, name
-        assert (ours[name]["end"] - expected["end"]).norm() <= 1e-5 * update, name
+        assert (ours[name]["end"] - expected["end"]).norm() <= tolerance * update, name
         for key, values in expected["metrics"].items():
-            if not key.startswith(("perf/", "mfu")):
-                assert ours[name]["metrics"][key] == pytest.approx(values, rel=1e-4, abs=1e-5), (name, key)
+            # In bf16, rounding decides whether a token near the bound counts as clipped.
+            if not (key.startswith(("perf/", "mfu")) or ("clipfrac" in key and tolerance > 1e-5)):
+                close = pytest.approx(values, rel=min(10 * tolerance, 0.1), abs=tolerance)
+                assert ours[name]["metrics"][key] == close, (name, key)
 
 
 def test_the_engine_says_that_it_is_on_and_splits_and_shares(findings):
@@ -150,6 +161,39 @@ def test_what_cannot_work_is_refused_by_name(findings):
     fsdp1, ulysses = findings("full")[2]["refusals"]
     assert "Set strategy=fsdp2" in fsdp1
     assert "ulysses_sequence_parallel_size=2" in ulysses
+
+
+def run_on_gpu(environment, folder, *cases):
+    run_isolated(environment, folder, ["tests.integrations.verl_gpu", *cases], modules=())
+    return lambda case, rank=0: torch.load(folder / f"{case}-{rank}.pt")
+
+
+def assert_same_after_offloads(stock, ours, facts, tolerance):
+    """Each pass has had new windows. The stock reference has streamed its shards under CPUOffloadPolicy."""
+    assert_same_passes(stock, ours, tolerance)
+    assert facts["engine"] == "odc.integrations.verl"
+    assert facts["attached"] == []
+    assert all(facts["splits"].values())
+    assert min(ours["vanilla"]["metrics"]["perf/shared"]) > 0
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_every_pass_gives_the_stock_result_between_offloads(environment, tmp_path):
+    findings = run_on_gpu(environment, tmp_path, "fp32", "lora")
+    for case, rank in itertools.product(("fp32", "lora"), (0, 1)):
+        assert_same_after_offloads(*findings(case, rank), tolerance=1e-5)
+
+
+@pytest.mark.gpu
+def test_the_windows_leave_the_gpu_and_training_in_bf16_goes_on(environment, tmp_path):
+    wide = save_model(tmp_path / "wide", hidden_size=1024, intermediate_size=4096, initializer_range=0.02)
+    Path(wide, "chat_template.jinja").write_text(TEMPLATE)
+    findings = run_on_gpu(environment, tmp_path, "offloads", "bf16")
+    rounds = findings("offloads")
+    assert all(each["transport"] == "cuda-ipc" and each["windows"] > 2**26 for each in rounds)
+    # Free memory is that of the whole GPU, on which another process may allocate at any time.
+    assert statistics.median(each["freed"] / each["windows"] for each in rounds) > 0.95, rounds
+    assert_same_after_offloads(*findings("bf16"), tolerance=0.1)
 
 
 def run_ppo(environment, folder, vendor):

@@ -44,7 +44,6 @@ set_platform(Cpu())
 
 
 def adapt_engines():
-    from transformers import AutoModelForTokenClassification as Classifier
     from verl.utils.distributed import initialize_global_process_group_ray
     from verl.workers.engine import EngineRegistry
     from verl.workers.engine.fsdp import transformer_impl
@@ -52,10 +51,6 @@ def adapt_engines():
     EngineRegistry.register("language_model", "fsdp2", "cpu")(transformer_impl.FSDPEngineWithLMHead)
     EngineRegistry.register("value_model", "fsdp2", "cpu")(transformer_impl.FSDPEngineWithValueHead)
     transformer_impl.CPUOffloadPolicy = lambda **_: None  # It pins host memory, which takes a GPU.
-    load = Classifier.from_pretrained  # verl asks for flash attention, which takes a GPU.
-    Classifier.from_pretrained = lambda *args, **options: load(
-        *args, **options | {"attn_implementation": "sdpa"}
-    )
     initialize_global_process_group_ray.__defaults__ = None, "gloo"  # It would name the CPU twice.
 
 

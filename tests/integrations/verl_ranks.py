@@ -8,6 +8,7 @@ import functools
 import logging
 import os
 import sys
+from collections import Counter
 from datetime import timedelta
 from pathlib import Path
 from unittest import mock
@@ -16,14 +17,17 @@ import torch
 import torch.distributed as dist
 import verl
 from hydra import compose, initialize_config_dir
+from torch.distributed.tensor import DTensor
 from verl.trainer.sft_trainer import SFTTrainer
 from verl.utils import tensordict_utils as tu
+from verl.utils.device import get_device_id, get_device_name
 from verl.workers.config import ActorConfig, CriticConfig, PolicyLossConfig
 from verl.workers.engine_workers import TrainingWorker
 from verl.workers.utils.losses import ppo_loss, value_loss
 
 from odc import UsageError
-from tests.integrations.helpers import EAGER, weights_of
+from odc.integrations.dealer import Dealer
+from tests.integrations.helpers import EAGER
 
 SETTINGS = [
     "model.path=model",
@@ -39,13 +43,22 @@ SETTINGS = [
     "data.num_workers=0",
     "data.ignore_input_ids_mismatch=True",
     "trainer.logger=[console]",
-    "trainer.device=cpu",
+    f"trainer.device={get_device_name()}",
     "trainer.total_epochs=1",
     "trainer.resume_mode=disable",
 ]
-LORA = ["model.lora_rank=4", "engine.param_offload=True", "engine.optimizer_offload=True"]
+OFFLOAD = ["engine.param_offload=True", "engine.optimizer_offload=True"]
+LORA = ["model.lora_rank=4", *OFFLOAD]
+BF16 = ["engine.mixed_precision.param_dtype=bf16", *OFFLOAD]
 MODES = ["vanilla", "dppo_tv", "dppo_kl", "gspo", "sapo", "gpg", "geo_mean", "dro", "cispo", "kl_cov"]
 AGGREGATIONS = ["token-mean", "seq-mean-token-sum-norm", "seq-mean-token-mean"]
+SPLITS = Counter()
+
+
+def weights_of(model):
+    """Offloaded shards are gathered on the device, as verl does for a rollout server."""
+    shards = (each.to(get_device_id()) for each in model.state_dict().values())
+    return torch.cat([each.flatten() for each in map(DTensor.full_tensor, shards)]).cpu()
 
 
 def rollouts(**settings):
@@ -83,11 +96,11 @@ def infer(worker, *names, **settings):
 
 def update(worker, loss, epochs=1):
     worker.set_loss_fn(loss)
-    start = weights_of(worker.engine.module).clone()
+    start = weights_of(worker.engine.module)
     data = rollouts(num_mini_batch=1, epochs=epochs, calculate_entropy=True)
     metrics = tu.get(worker.train_mini_batch(data), "metrics")
     metrics = {key: torch.tensor(value).flatten().tolist() for key, value in metrics.items()}
-    return {"start": start, "end": weights_of(worker.engine.module).clone(), "metrics": metrics}
+    return {"start": start, "end": weights_of(worker.engine.module), "metrics": metrics}
 
 
 def actor_loss(mode, aggregation="token-mean"):
@@ -106,15 +119,19 @@ def worker_like(actor, model_type="language_model", **changes):
     return worker
 
 
-def run(vendor, overrides, modes, with_critic):
+def make_trainer(vendor, overrides):
     os.environ["VERL_ENGINE_VENDOR"] = vendor
     with initialize_config_dir(f"{Path(verl.__file__).parent}/trainer/config", version_base=None):
         config = compose("sft_trainer_engine", [*SETTINGS, f"trainer.default_local_dir={vendor}", *overrides])
     torch.manual_seed(0)
-    trainer = SFTTrainer(config)
-    actor, start = trainer.training_client, weights_of(trainer.engine.module).clone()
+    return SFTTrainer(config)
+
+
+def run(vendor, overrides, modes, with_critic):
+    trainer = make_trainer(vendor, overrides)
+    actor, start = trainer.training_client, weights_of(trainer.engine.module)
     trainer.fit()
-    found = {"sft": {"start": start, "end": weights_of(trainer.engine.module).clone(), "metrics": {}}}
+    found = {"sft": {"start": start, "end": weights_of(trainer.engine.module), "metrics": {}}}
     if overrides == LORA:
         found["reference"] = infer(actor, "log_probs", no_lora_adapter=True)
     found["actor"] = infer(actor, "log_probs", "entropy", calculate_entropy=True)
@@ -132,7 +149,7 @@ def run(vendor, overrides, modes, with_critic):
     if vendor == "odc":
         dealers = {name: worker.engine._dealer for name, worker in workers.items()}
         facts["attached"] = [name for name, dealer in dealers.items() if "engine" in vars(dealer)]
-        facts["splits"] = {name: len(each.step.plan.splits) for name, each in dealers.items() if each.step}
+        facts["splits"] = {name: SPLITS[dealer] for name, dealer in dealers.items()}
         facts["refusals"] = [
             refusal(actor, strategy="fsdp"),
             refusal(actor, ulysses_sequence_parallel_size=2),
@@ -150,22 +167,39 @@ def refusal(actor, **changes):
     return "accepted"
 
 
-def be_rank(rank, size, cases):
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size))
+def join(backend, rank, size, local_rank):
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(local_rank), WORLD_SIZE=str(size))
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
-    dist.init_process_group("gloo", f"file://{Path.cwd()}/store-{size}", timedelta(seconds=240), size, rank)
+    dist.init_process_group(backend, f"file://{Path.cwd()}/store-{size}", timedelta(seconds=240), size, rank)
+    # The entry point has loaded this module: nothing here imports it.
+    sys.modules["odc.integrations.verl"].LanguageModelEngine.odc_kwargs = EAGER | {"patience_s": 240}
+
+
+def count_splits(dealer, *args, run=Dealer.run):
+    outputs = run(dealer, *args)
+    SPLITS[dealer] += len(dealer.step.plan.splits)
+    return outputs
+
+
+def compare(name, *case):
+    warnings = []
+    with (
+        mock.patch.object(logging.getLogger("odc"), "warning", warnings.append),
+        mock.patch.object(Dealer, "run", count_splits),
+    ):
+        (ours, facts), (stock, _) = run("odc", *case), run("none", *case)
+    torch.save((stock, ours, facts | {"warnings": warnings}), f"{name}-{dist.get_rank()}.pt")
+
+
+def be_rank(rank, size, cases):
+    join("gloo", rank, size, rank)
     for name, case in cases.items():
-        warnings = []
-        with mock.patch.object(logging.getLogger("odc"), "warning", warnings.append):
-            (stock, _), (ours, facts) = run("none", *case), run("odc", *case)
-        torch.save((stock, ours, facts | {"warnings": warnings}), f"{name}-{rank}.pt")
+        compare(name, *case)
     dist.barrier()
 
 
 def main():
     os.chdir(sys.argv[1])
-    # The entry point has loaded this module: nothing here imports it.
-    sys.modules["odc.integrations.verl"].LanguageModelEngine.odc_kwargs = EAGER | {"patience_s": 240}
     for size, cases in {2: {"full": ([], MODES, True)}, 3: {"lora": (LORA, ["vanilla"], False)}}.items():
         torch.multiprocessing.start_processes(be_rank, (size, cases), size, start_method="fork")
 
