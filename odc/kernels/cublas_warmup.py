@@ -5,7 +5,7 @@ Running so many sizes is slow for a large model. Capturing them in a CUDA graph,
 makes the same choices and loads the same kernels.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import cache
 from math import prod
 from typing import Any, NamedTuple
@@ -19,6 +19,7 @@ BATCHED_PRODUCTS = (torch.ops.aten.bmm, torch.ops.aten.baddbmm)
 _SPACING = 128  # Each size is smaller than the last by at most one part in this.
 # Up to about here, some kernels serve only a narrow band of sizes. Tiles come in multiples of 8 rows.
 _DENSE_ROWS, _DENSE_STEP = 8192, 7
+_EXACT_ROWS = 16  # There, some others serve a single size, which their tiles divide exactly.
 
 
 class Operand(NamedTuple):
@@ -82,12 +83,14 @@ class ProductTracer(TorchDispatchMode):
         return func(*args, **kwargs or {})
 
 
-def sizes_up_to(most: int) -> Iterator[int]:
+def sizes_up_to(most: int) -> list[int]:
     """Largest first, so that the allocator reuses its blocks."""
+    sizes = set(range(_EXACT_ROWS, min(most, _DENSE_ROWS) + 1, _EXACT_ROWS))
     while most > 0:
-        yield most
+        sizes.add(most)
         step = max(1, most // _SPACING)
         most -= step if most > _DENSE_ROWS else min(step, _DENSE_STEP)
+    return sorted(sizes, reverse=True)
 
 
 @cache  # Kernels stay loaded for the life of the process.

@@ -58,12 +58,13 @@ def test_products_repeat_as_a_layer_would_make_them_at_another_size(config, fuse
 
 
 def test_sizes_are_dense_and_few():
-    sizes = list(cublas_warmup.sizes_up_to(2**15))
+    sizes = cublas_warmup.sizes_up_to(2**15)
     assert sizes[0] == 2**15
     assert sizes[-200:] == list(range(200, 0, -1))
     assert all(0.99 * larger < smaller for larger, smaller in pairwise(sizes[:-200]))
     assert {-(-size // 8) for size in sizes} >= set(range(1, 1000))
-    assert len(sizes) < 2000
+    assert set(sizes) >= set(range(16, 8193, 16))
+    assert len(sizes) < 2200
 
 
 def products_that_load_a_kernel(layer, sizes, device):
@@ -82,7 +83,7 @@ def loads_before_and_after():
     device, model.fused = torch.device("cuda", torch.cuda.current_device()), FUSED
     layer, sizes = (
         model.one_layer().bfloat16().to_empty(device=device),
-        list(cublas_warmup.sizes_up_to(4000))[:-100],
+        cublas_warmup.sizes_up_to(4000)[:-100],
     )
     before = products_that_load_a_kernel(layer, sizes[::40], device)
     model.preload_kernels(torch.bfloat16, TokenLimits(4000, 0))
