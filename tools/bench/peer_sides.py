@@ -120,7 +120,7 @@ class _Bench:
         seconds = dict.fromkeys(self._settings.attentions[: 1 if is_one_long_length else None], math.inf)
         for attention in () if self._settings.only_best or self._settings.side in TORCHAO else seconds:
             for record in self._time_peer(samples, case, attention, tuned=False):
-                seconds[attention] = min(record.get("seconds", [math.inf]))
+                seconds[attention] = min(record.get("seconds", ()), default=math.inf)
                 yield facts | record
         for record in self._time_peer(samples, case, min(seconds, key=seconds.__getitem__), tuned=True):
             yield facts | record | {"side": FLOAT8_PEER if self._settings.side in TORCHAO else TUNED}
