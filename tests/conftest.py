@@ -12,6 +12,8 @@ import torch
 
 from odc.testing import RankPool
 
+torch.set_num_threads(1)  # So that rounding does not depend on how many cores there are.
+
 PRELOADED = [
     "matplotlib.figure",
     "odc.training.run",
