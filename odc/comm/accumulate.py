@@ -40,6 +40,10 @@ class Sums(ABC):
         by_rank = rows.unbind()
         self.add({owner: by_rank[owner] for owner in [*self._group.peers, self._group.rank]}, start, scale)
 
+    def scatter_lazily(self, rows: torch.Tensor, start: int = 0, scale: float = 1.0) -> None:
+        """As `scatter`, when much computation follows. A later add may then wait for this rank's GPU."""
+        self.scatter(rows, start, scale)
+
     def serve(self) -> None:  # noqa: B027
         """Do now what peers are waiting for. It is never required, but can spare a switch of threads."""
 

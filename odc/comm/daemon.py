@@ -2,10 +2,12 @@
 
 Each owner keeps an inbox of two slots for each peer. A sender puts into the next slot and signals
 `filled`; the daemon adds the slot to the sums and signals `freed`, which the sender receives before
-it uses that slot again. On a GPU the daemon only queues this work, in a lane for each sender, so
-that a slow sender holds up no other. Senders whose puts have already run cannot hold anyone up, and
-share a lane and its calls. Where the host is the limit, that is all of them.
-docs/protocol.md has the whole exchange.
+it uses that slot again. On a GPU the daemon only queues this work. Senders whose puts have already run
+share a lane and its calls. Any other gets a lane of its own, so that it holds up nobody.
+
+A stream that waits delays the start of every kernel on its GPU. So a lazy piece stays in its inbox until it
+has landed, which keeps its sender's host within two pieces of its GPU. The last pieces of a backward pass are
+served at once, so that the host keeps that lead for what follows. docs/protocol.md has the whole exchange.
 
 Handing the GIL to the daemon and back costs the training thread far more than the daemon's work would. So
 while the training thread calls `serve` often, it empties the inboxes itself, and the daemon sleeps.
@@ -28,8 +30,8 @@ from odc.limits import MAX_BUFFER_BYTES, check_limit
 
 SLOTS = 2
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.int64)
-_NOTE = struct.Struct("qqqd")  # start, count, dtype, scale
-_IDLE_POLL_S = 0.1
+_NOTE = struct.Struct("?Bqqd")  # whether it is lazy, dtype, start, count, scale
+_IDLE_POLL_S, _LANDING_POLL_S = 0.1, 0.0005
 _ATTENDED_S = 0.012
 """How long the daemon sleeps after a `serve`: more than a host takes to queue a layer's pass."""
 
@@ -81,24 +83,16 @@ class DaemonSums(Sums):
         # Piece by piece round the owners, so that each has time to free a slot.
         with self._connection.overlapping():
             for piece, owner, first in filter(None, chain.from_iterable(zip_longest(*pieces))):
-                self._send(piece.view(-1), {owner: 0}, piece.numel(), first, scale)
+                self._send(piece.view(-1), {owner: 0}, piece.numel(), first, scale, is_lazy=False)
         if self._group.rank in values:
             self._add(values[self._group.rank], self._group.rank, start, scale)
 
     def scatter(self, rows: torch.Tensor, start: int = 0, scale: float = 1.0) -> None:
-        """As `add`, but every owner gets the same note, so that all are served by the same few calls."""
-        (size, numel), (stride, spacing), itemsize = rows.shape, rows.stride(), self.local.itemsize
-        if spacing != 1 or size != self._group.size or not numel:
-            super().scatter(rows, start, scale)
-            return
-        check_range(itemsize * start, itemsize * (start + numel), itemsize * min(self._numels))
-        self._attend(is_adding=True)
-        flat, step = rows.as_strided(((size - 1) * stride + numel,), (1,)), self._slot_bytes // rows.itemsize
-        with self._connection.overlapping():
-            for done in range(0, numel, step) if size > 1 else ():
-                firsts = {owner: owner * stride + done for owner in self._group.peers}
-                self._send(flat, firsts, min(step, numel - done), start + done, scale)
-        self._add(rows[self._group.rank], self._group.rank, start, scale)
+        self._scatter(rows, start, scale, is_lazy=False)
+
+    def scatter_lazily(self, rows: torch.Tensor, start: int = 0, scale: float = 1.0) -> None:
+        """Unless it takes several pieces, between which the GPU would have nothing to compute."""
+        self._scatter(rows, start, scale, is_lazy=rows.shape[1] * rows.itemsize <= self._slot_bytes)
 
     def serve(self) -> None:
         self._attend(is_adding=False)
@@ -113,13 +107,29 @@ class DaemonSums(Sums):
         self._recall_daemon()
         self._thread.join(self._group.timeout_s)
 
+    def _scatter(self, rows: torch.Tensor, start: int, scale: float, is_lazy: bool) -> None:
+        """As `add`, but every owner gets the same note, so that all are served by the same few calls."""
+        (size, numel), (stride, spacing), itemsize = rows.shape, rows.stride(), self.local.itemsize
+        if spacing != 1 or size != self._group.size or not numel:
+            super().scatter(rows, start, scale)
+            return
+        check_range(itemsize * start, itemsize * (start + numel), itemsize * min(self._numels))
+        self._attend(is_adding=True)
+        flat, step = rows.as_strided(((size - 1) * stride + numel,), (1,)), self._slot_bytes // rows.itemsize
+        with self._connection.overlapping():
+            for done in range(0, numel, step) if size > 1 else ():
+                firsts = {owner: owner * stride + done for owner in self._group.peers}
+                self._send(flat, firsts, min(step, numel - done), start + done, scale, is_lazy)
+        self._add(rows[self._group.rank], self._group.rank, start, scale)
+
     def _attend(self, is_adding: bool) -> None:
         """Once a layer: a gather between two reduces leaves pieces to pile up, and be served together."""
         self._attended_until = time.monotonic() + _ATTENDED_S
         is_due, self._has_just_added = is_adding or not self._has_just_added, is_adding
         if is_due and self._serving.acquire(blocking=False):
             try:
-                self._empty_inboxes(0)
+                if self._empty_inboxes(0) == SLOTS:  # Its sender may be waiting.
+                    self._recall_daemon()
             finally:
                 self._serving.release()
 
@@ -129,7 +139,13 @@ class DaemonSums(Sums):
         return [(piece, owner, start + number * step) for number, piece in enumerate(pieces)]
 
     def _send(
-        self, values: torch.Tensor, firsts: dict[int, int], count: int, start: int, scale: float
+        self,
+        values: torch.Tensor,
+        firsts: dict[int, int],
+        count: int,
+        start: int,
+        scale: float,
+        is_lazy: bool,
     ) -> None:
         """Send each owner in `firsts` the `count` numbers of `values` that begin there."""
         rank, sent, in_flight = self._group.rank, self._sent, self._in_flight
@@ -139,7 +155,9 @@ class DaemonSums(Sums):
             (first, count, owner, self._slot(owner, rank, sent[owner])) for owner, first in firsts.items()
         ]
         self._inboxes.put_pieces(values, pieces)
-        self._filled.send_all(list(firsts), _NOTE.pack(start, count, _DTYPES.index(values.dtype), scale))
+        self._filled.send_all(
+            list(firsts), _NOTE.pack(is_lazy, _DTYPES.index(values.dtype), start, count, scale)
+        )
         for owner in firsts:
             sent[owner] += 1
             in_flight[owner] += 1
@@ -160,29 +178,38 @@ class DaemonSums(Sums):
         self._recalled.set()
 
     def _run_daemon(self) -> None:
+        left = 0
         try:
             while not self._closing:
-                if (nap_s := self._attended_until - time.monotonic()) > 0:
+                if left < SLOTS and (nap_s := self._attended_until - time.monotonic()) > 0:
                     self._recalled.wait(nap_s)
                     self._recalled.clear()
                 else:
                     with self._serving:
-                        self._empty_inboxes(_IDLE_POLL_S)
+                        left = self._empty_inboxes(_IDLE_POLL_S)
+                    if left:
+                        time.sleep(_LANDING_POLL_S)
         except CommError as error:
             self._connection.abort(str(error))
         except Exception as error:
             rank = self._group.members[self._group.rank]
             self._connection.abort(f"The daemon of rank {rank} failed: {error!r}")
 
-    def _empty_inboxes(self, timeout_s: float) -> None:
+    def _empty_inboxes(self, timeout_s: float) -> int:
+        """Returns the most lazy pieces that it has left in any inbox."""
         for wait_s in (timeout_s, *[0] * (SLOTS - 1)):
-            if not (senders := self._filled.poll(wait_s)):
-                return
-            if landed := self._filled.landed(senders):
+            senders, left = self._filled.poll(wait_s), []
+            if landed := senders and self._filled.landed(senders):
                 self._empty(landed, self._group.rank)
             for sender in senders:
                 if sender not in landed:
-                    self._empty([sender], sender)
+                    if (notes := self._filled.peek(sender)) and all(note[0] for note in notes):
+                        left.append(len(notes))
+                    else:
+                        self._empty([sender], sender)
+            if len(left) == len(senders):
+                break
+        return max(left, default=0)
 
     def _empty(self, senders: list[int], lane: int) -> None:
         """Add up the next slot of each sender, and free it."""
@@ -191,7 +218,7 @@ class DaemonSums(Sums):
             for sender, note in zip(
                 senders, self._filled.receive_all(senders, "send a gradient"), strict=True
             ):
-                start, count, code, scale = _NOTE.unpack(note)
+                _, code, start, count, scale = _NOTE.unpack(note)
                 first = self._slot(rank, sender, self._served[sender]) // _DTYPES[code].itemsize
                 self._add(self._arrived[code][first : first + count], rank, start, scale)
                 self._served[sender] += 1

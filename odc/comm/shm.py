@@ -127,6 +127,11 @@ class ShmSignals(Signals):
     def landed(self, peers: Sequence[int]) -> list[int]:
         return list(peers)
 
+    def peek(self, peer: int) -> list[bytes]:
+        with self._locks[self._rank]:
+            numbers = range(self._received[peer], self._counts[self._rank][peer])
+            return [bytes(self._notes[self._rank][self._place(peer, number)]) for number in numbers]
+
     def wake(self) -> None:
         with self._locks[self._rank]:
             self._locks[self._rank].notify()

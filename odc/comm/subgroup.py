@@ -109,6 +109,9 @@ class _Signals(Signals):
     def landed(self, peers: Sequence[int]) -> list[int]:
         return [self._ranks.index(peer) for peer in self._whole.landed([self._ranks[p] for p in peers])]
 
+    def peek(self, peer: int) -> list[bytes]:
+        return self._whole.peek(self._ranks[peer])
+
 
 class _Counters(Counters):
     def __init__(self, whole: Counters, ranks: list[int]) -> None:

@@ -106,6 +106,13 @@ class Signals(ABC):
         """
         return []
 
+    def peek(self, peer: int) -> list[bytes]:
+        """The notes of `peer`'s unreceived signals, by which the daemon may leave them until they land.
+
+        It gives none, unless `landed` is sure to name every peer whose signal has run.
+        """
+        return []
+
 
 class Counters(ABC):
     """Integers on every rank, zero at first. They are updated at once, whatever a GPU has queued."""

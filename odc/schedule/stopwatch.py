@@ -11,8 +11,7 @@ from torch import nn
 from torch.profiler import record_function
 from torch.utils.hooks import RemovableHandle
 
-_MOST_FORWARDS = 8
-"""A layer takes the host at most this many times its forward, with recomputation and all gradients sent."""
+_TIMED_BLOCKS = 3
 
 
 class Mark(NamedTuple):
@@ -134,27 +133,39 @@ class WeightTimer(Stopwatch):
 class QueueingTimer:
     """What the host takes to queue a microbatch, or more if it was kept waiting.
 
-    A host that is far ahead of its GPU waits in every launch, since the GPU's queue is full. The first layers
-    of a step are free of that, so the time of the second one bounds the result.
+    A host that is ahead of its GPU waits: in launches once the GPU's queue is full, and for its gradients to
+    land. The first layers of each pass are free of that, so the second ones bound the result.
     """
 
     def __init__(self, blocks: list[nn.Module]) -> None:
         self._blocks = blocks
-        self._times: list[float] = []
+        self.start()
 
     def hooks(self) -> list[RemovableHandle]:
-        return [block.register_forward_pre_hook(self._note) for block in self._blocks[1:3]]
+        if len(self._blocks) < _TIMED_BLOCKS:
+            return []
+        return [block.register_forward_pre_hook(self._in_forward) for block in self._blocks[1:3]] + [
+            block.register_forward_hook(self._watch_backward) for block in self._blocks[-3:-1]
+        ]
 
     def start(self) -> None:
-        self._times = [time.perf_counter()]
+        self._started = time.perf_counter()
+        self._entries: tuple[dict[nn.Module, float], ...] = {}, {}  # In forward, and in backward.
 
     def read(self) -> float:
-        started, *entries = self._times
-        forward = entries[1] - entries[0] if len(entries) > 1 and len(self._blocks) > 2 else math.inf
-        return min(time.perf_counter() - started, _MOST_FORWARDS * len(self._blocks) * forward)
+        passes = [list(each.values()) for each in self._entries]
+        layer = sum(times[1] - times[0] if len(times) > 1 else math.inf for times in passes)
+        # What lies outside the blocks counts as one more.
+        return min(time.perf_counter() - self._started, (len(self._blocks) + 1) * layer)
 
-    def _note(self, *_: object) -> None:
-        self._times.append(time.perf_counter())
+    def _in_forward(self, block: nn.Module, _: object) -> None:
+        self._entries[0].setdefault(block, time.perf_counter())
+
+    def _watch_backward(self, block: nn.Module, _: object, output: object) -> None:
+        def note(_: torch.Tensor) -> None:
+            self._entries[1].setdefault(block, time.perf_counter())
+
+        on_gradient(output, note)
 
 
 def _current_stream(device: torch.device) -> torch.cuda.Stream | None:

@@ -9,7 +9,7 @@ from odc.comm import Accumulator, Connection, Shards
 from odc.comm.gather import ALIGNMENT, aligned_offsets
 from odc.errors import UsageError
 from odc.sharding.cache import CachedShards
-from odc.sharding.policy import SHARDINGS, Sharding, Store, UnitSize, usual_numel
+from odc.sharding.policy import SHARDINGS, Sharding, Store, UnitSize, scatters_of, usual_numel
 
 
 @SHARDINGS.register("full")
@@ -46,6 +46,7 @@ class FullStore(Store):
         caches = cache_bytes > 0 and any(connection.hosts)
         self._shards = CachedShards(connection, nbytes, cache_bytes) if caches else Shards(connection, nbytes)
         self._sums = accumulator.open(connection, total, usual_numel(units))
+        self._scatters = scatters_of(self._sums, units)
 
     def publish(self, unit: int, shard: torch.Tensor, offset: int = 0) -> None:
         self._shards.publish(unit, shard, offset)
@@ -61,7 +62,7 @@ class FullStore(Store):
         self._sums.serve()
 
     def accumulate(self, unit: int, rows: torch.Tensor, start: int, scale: float) -> None:
-        self._sums.scatter(rows, self._starts[unit] + start, scale)
+        self._scatters[unit](rows, self._starts[unit] + start, scale)
 
     def settle(self) -> None:
         self._sums.flush()

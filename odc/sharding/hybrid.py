@@ -19,7 +19,7 @@ from odc.comm.gather import ALIGNMENT, aligned_offsets
 from odc.comm.subgroup import Subgroup
 from odc.errors import UsageError
 from odc.sharding.full import Full
-from odc.sharding.policy import SHARDINGS, Sharding, Store, UnitSize, usual_numel
+from odc.sharding.policy import SHARDINGS, Sharding, Store, UnitSize, scatters_of, usual_numel
 
 
 @SHARDINGS.register("hybrid")
@@ -111,7 +111,7 @@ class HybridStore(Store):
             self._total = Daemon().open(self._column, numel, layer * self._wire.itemsize // 2, dtype)
             cleanup.callback(self._total.close)
             self._cleanup = cleanup.pop_all()
-        self._has_added = False
+        self._scatters, self._has_added = scatters_of(self._partial, units), False
 
     def publish(self, unit: int, shard: torch.Tensor, offset: int = 0) -> None:
         # No rank still reads the last step's shards, since `settle` met them all.
@@ -140,7 +140,7 @@ class HybridStore(Store):
         first, numel = self._height * self._starts[unit] + start, self._numels[unit]
         columns = rows.index_select(0, self._by_column).view(self._width, self._height, rows.shape[1])
         if rows.shape[1] == numel:
-            self._partial.scatter(columns.flatten(1), first, scale)
+            self._scatters[unit](columns.flatten(1), first, scale)
         else:  # Some parameters got no gradient, which leaves gaps between the shards.
             for index in range(self._height):
                 self._partial.scatter(columns[:, index], first + index * numel, scale)

@@ -2,13 +2,15 @@
 
 import statistics
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
 
-from odc.comm import Accumulator, Connection
+from odc.comm import Accumulator, Connection, Sums
 from odc.registry import Registry
+
+_EAGER_UNITS = 2
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,13 @@ class UnitSize:
 def usual_numel(units: Sequence[UnitSize]) -> int:
     """The gradient shard of an ordinary layer, by which accumulators size their staging."""
     return statistics.median_low([unit.gradient_numel for unit in units if unit.gradient_numel] or [0])
+
+
+def scatters_of(sums: Sums, units: Sequence[UnitSize]) -> list[Callable[[torch.Tensor, int, float], None]]:
+    """How each unit's gradient goes to `sums`: lazily, unless it is among the last of a backward pass."""
+    trained = [index for index, unit in enumerate(units) if unit.gradient_numel]
+    last = trained[:_EAGER_UNITS]  # Units are in the order of forward.
+    return [sums.scatter if index in last else sums.scatter_lazily for index in range(len(units))]
 
 
 class Store(ABC):

@@ -1,14 +1,17 @@
 """The prices that plans go by: guessed for a card, and then measured."""
 
 import random
+from types import SimpleNamespace
 
 import pytest
+import torch
 
 from odc.balance import Measurement, Plan, Split, Workload
 from odc.balance.cost import Flops
 from odc.balance.fitted import Fitted, Row
 from odc.balance.prices import Timing
 from odc.models import ModelSource
+from odc.schedule import stopwatch
 from odc.schedule.pricing import Pricing, flops_per_sm
 from odc.schedule.timing import Ran, timings_of
 
@@ -129,3 +132,23 @@ def test_a_few_balanced_steps_just_above_the_hosts_pace_do_not_pass_for_overhead
         rows = [Row(rank, n, n * n, seconds * rng.gauss(1, 0.005)) for rank in range(8)]
         pricing.learn([], [Timing(row, HOST_S, is_shared=True) for row in rows].copy)
     assert pricing.cost.overhead_tokens < 2 * guess.overhead_tokens
+
+
+@pytest.mark.parametrize(("waits", "expected"), [(0, 6 * 3), (100, 7 * 3)])
+def test_a_hosts_time_leaves_out_its_waits_for_the_gpu(monkeypatch, waits, expected):
+    """A block takes 1 forward and 2 backward, and from the third on, backward waits too."""
+    clock = SimpleNamespace(now=0)
+    monkeypatch.setattr(stopwatch, "time", SimpleNamespace(perf_counter=lambda: clock.now))
+
+    class Block(torch.nn.Identity):
+        def forward(self, hidden):
+            clock.now += 1
+            hidden, seconds = hidden * 1, 2 + waits * (self not in blocks[-2:])
+            hidden.register_hook(lambda _: setattr(clock, "now", clock.now + seconds))
+            return hidden * 1
+
+    blocks = [Block() for _ in range(6)]
+    timer = stopwatch.QueueingTimer(blocks)
+    timer.hooks()
+    torch.nn.Sequential(*blocks)(torch.ones((), requires_grad=True)).backward()
+    assert timer.read() == expected

@@ -181,6 +181,9 @@ class _Signals(Signals):
     def landed(self, peers: Sequence[int]) -> list[int]:
         return self._inner.landed(peers)
 
+    def peek(self, peer: int) -> list[bytes]:
+        return self._inner.peek(peer)
+
 
 class _Counters(Counters):
     def __init__(self, inner: Counters, pauses: Pauses) -> None:

@@ -46,6 +46,9 @@ class AccumulatorSuite(Suite):
     def test_many_senders_to_one_owner_lose_and_double_nothing(self, pool: RankPool) -> None:
         assert self.check(pool, _many_senders, 3 * _USUAL_NUMEL, self.steps)[0] == 0
 
+    def test_lazy_adds_arrive_too(self, pool: RankPool) -> None:
+        assert all(self.check(pool, _scatters_lazily, _USUAL_NUMEL // 2))
+
     def test_an_owner_may_synchronize_and_empty_its_cache_with_full_inboxes(self, pool: RankPool) -> None:
         assert all(self.check(pool, _synchronizes_under_load, 10 * _USUAL_NUMEL))
 
@@ -131,6 +134,19 @@ def _many_senders(connection: Connection, sums: Sums, steps: int) -> int:
         connection.barrier("begin the next step")
     connection.synchronize()
     return int(wrong)
+
+
+def _scatters_lazily(connection: Connection, sums: Sums) -> bool:
+    """Some steps end with a lazy add, which nothing but its landing brings on."""
+    group, delays, total = connection.group, random.Random(connection.group.rank), 0
+    rows = torch.ones(group.size, len(sums.local), device=group.device)
+    for step in range(8):
+        for number in range(1, 8):
+            dawdle(delays, group.device)
+            (sums.scatter if number == step else sums.scatter_lazily)(rows, scale=number)
+            total += number * group.size
+        _settle(connection, sums)
+    return bool((sums.local == total).all())
 
 
 def _synchronizes_under_load(connection: Connection, sums: Sums) -> bool:
