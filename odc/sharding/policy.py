@@ -10,7 +10,7 @@ import torch
 from odc.comm import Accumulator, Connection, Sums
 from odc.registry import Registry
 
-_EAGER_UNITS = 2
+_EAGER_UNITS = 3
 
 
 @dataclass(frozen=True)
