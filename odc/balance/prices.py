@@ -22,6 +22,8 @@ _QUEUEING_S = 0.014
 
 _SHARING_FACTOR = 1.3
 """A host takes about this many times as long for a shared microbatch as for one of whole samples."""
+_USUAL_OVER_QUICKEST = 1.4
+"""At a host's pace, a step exceeds the quickest microbatch by its own work, and by the slowest host's lag."""
 _COLD_STEPS = 2  # They load kernels and grow the allocator.
 _MOST_ROWS = 512
 _CLEARLY_SLOWER = 1.25
@@ -100,10 +102,11 @@ class PriceMeter:
         return self._prices
 
     def _measured(self) -> GpuPrices:
-        guess, prices = self._guess, self._prices._replace(queueing_seconds=self._queueing_seconds)
+        guess = self._guess
+        prices = self._prices._replace(queueing_seconds=_USUAL_OVER_QUICKEST * self._queueing_seconds)
         # Quick microbatches show the pace of the host, and not that of the GPU. They are told by their size
         # as well as by their time, or those of them that happened to be slow would flatten the fit.
-        least = _CLEARLY_SLOWER * prices.queueing_seconds
+        least = _CLEARLY_SLOWER * self._queueing_seconds
         rows = {row: guess.tokens_for(row) for row in self._rows if row.seconds > least}
         per_token = statistics.median_low(row.seconds / n for row, n in rows.items()) if rows else 0.0
         large = [row for row, tokens in rows.items() if tokens * per_token > least]

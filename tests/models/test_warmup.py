@@ -100,7 +100,7 @@ def test_products_that_were_only_captured_find_their_kernels_loaded():
 
 @pytest.mark.gpu
 def test_loading_leaves_alone_the_memory_of_work_that_is_still_queued():
-    device, square = torch.device("cuda", 0), cublas_warmup.Operand((64, 64), torch.float32, False)
+    device, square = torch.device("cuda", 0), cublas_warmup.Operand((64, 64), torch.float32, (0, 1))
     product = cublas_warmup.Product(torch.ops.aten.addmm_, (square,) * 3, 64)
     load = cublas_warmup.load.__wrapped__
     torch.cuda._sleep(1)  # Loading a kernel later would wait for the streams.
