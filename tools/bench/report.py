@@ -35,7 +35,7 @@ def new_table(*columns: str) -> Table:
 def summarize(settings: Settings, case: Case, measured: Record) -> Record:
     """`measured`, with all that follows from it. Ratios are of total time, and pair repeat with repeat.
 
-    The prediction takes the trainer's own prices, and the ideal the simulator's defaults.
+    The prediction takes the trainer's own prices, and the ideal the simulator's defaults for the model.
     """
     steps, results = settings.draw(case), measured["variants"]
     summary = {
@@ -55,7 +55,7 @@ def summarize(settings: Settings, case: Case, measured: Record) -> Record:
         summary |= {"speeds": [speed / max(speeds) for speed in speeds], "best_seconds": best}
     pairs = list(zip(case.variants, results, strict=True))
     simulated = [_simulate(settings, case, variant, result["prices"], speeds) for variant, result in pairs]
-    defaults = {"crossover": results[0]["prices"]["crossover"]}
+    defaults = {"crossover": measured["model_crossover"]}
     ideals = [_duration(_simulate(settings, case, variant, defaults, speeds)) for variant in case.variants]
     for (variant, result), predicted, ideal in zip(pairs, simulated, ideals, strict=True):
         seconds = [repeat["seconds"] for repeat in result["repeats"]]

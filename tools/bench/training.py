@@ -15,6 +15,7 @@ import torch
 from torch import nn
 
 from odc.balance.cost import Flops
+from odc.balance.prices import GPU_ATTENTION_RATE
 from odc.data import Batches
 from odc.launch.world import World
 from odc.models import ModelSource
@@ -164,10 +165,11 @@ def _run_case(
         # Back and forth, so that a drift in the machine's speed favours no variant.
         for (_, running), result in turns[:: -1 if repeat % 2 else 1]:
             result["repeats"].append(_time(world, running, case.steps))
+    attention_rate = GPU_ATTENTION_RATE if world.device.type == "cuda" else 1
     yield {
         "dtype": str(trainer.settings.dtype).removeprefix("torch."),
         "parameters": sum(parameter.numel() for parameter in trainer.model.parameters()),
-        "model_crossover": trainer.model.flops.crossover,
+        "model_crossover": trainer.model.flops.crossover * attention_rate,
         "variants": results,
     }
     if settings.profile:
