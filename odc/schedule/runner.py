@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from odc.balance import Plan, Workload
-from odc.comm import Group
+from odc.comm import Connection, Group
 from odc.errors import UsageError
 from odc.models.calling import Caller
 from odc.models.packing import pack
@@ -42,8 +42,8 @@ class Runner:
         self.engine, self.group = engine, group
         self._caller, self._blocks, self._token_bytes = caller, blocks, token_bytes
         self._stopwatch, connection = Stopwatch(group.device), engine.connection
-        self._exchange = KeyExchange(connection, self._stopwatch) if connection and token_bytes else None
-        self._claims = Claims(connection) if connection and steal else None
+        self._exchange = self._open_exchange(connection) if connection and token_bytes else None
+        self._claims = self._open_claims(connection) if connection and steal else None
         self._digests = connection.signals(2) if connection else None
         self._queueing = QueueingTimer(blocks)
         self._ran: list[tuple[bool, int, int, bool, float]] = []
@@ -92,6 +92,12 @@ class Runner:
                     f"Rank {self.group.rank} left the step's loop early, with samples left to train. "
                     "Run every microbatch, and stop between steps."
                 )
+
+    def _open_exchange(self, connection: Connection) -> KeyExchange:
+        return KeyExchange(connection, self._stopwatch)
+
+    def _open_claims(self, connection: Connection) -> Claims:
+        return Claims(connection)
 
     def _microbatches(
         self, plan: Plan, workload: Workload, tokens: Sequence[Tokens] | None

@@ -21,7 +21,7 @@ from odc.schedule.planner import Planner, check_repeatable
 from odc.schedule.pricing import Pricing, flops_per_s
 from odc.schedule.runner import Runner
 from odc.schedule.samples import Reader, as_list, pool, tokens_of
-from odc.schedule.staleness import StaleSteps
+from odc.schedule.staleness import StaleRunner, StaleSteps
 from odc.schedule.step import Planned, Step
 from odc.sharding import Engine
 from odc.sharding.engine import Choice
@@ -140,7 +140,8 @@ class Scheduler:
             all_logits=not isinstance(engine.model, LanguageModel),
         )
         token_bytes = model.keys_and_values_per_token * dtype.itemsize if template.splittable else 0
-        self._runner = Runner(engine, group, caller, blocks, token_bytes, steal)
+        runner = StaleRunner if isinstance(engine, StaleEngine) else Runner
+        self._runner = runner(engine, group, caller, blocks, token_bytes, steal)
         self._stale = (
             StaleSteps(engine, self._planner, self._runner) if isinstance(engine, StaleEngine) else None
         )

@@ -23,6 +23,18 @@ from odc.schedule.timing import Ran, put_together
 from odc.sharding.staleness import StaleEngine
 
 
+class StaleRunner(Runner):
+    """Its ranks may be in different steps."""
+
+    engine: StaleEngine
+
+    def _open_exchange(self, connection: Connection) -> KeyExchange:
+        return _QuietlyGrowing(connection, self._stopwatch, self.engine)
+
+    def _open_claims(self, connection: Connection) -> Claims:
+        return _RotatingClaims(connection, self.engine.staleness)
+
+
 class StaleSteps:
     """Makes a scheduler's steps, and carries each rank's predicted lag from one to the next. Collective."""
 
@@ -31,10 +43,6 @@ class StaleSteps:
         self.lag = Lag.none(runner.group.size, engine.staleness)
         """It follows from the plans alone. Neither real times nor a pause change it, so plans can repeat."""
         self._unlearnt: deque[StaleStep] = deque()
-        if engine.connection and runner._claims:
-            runner._claims = _RotatingClaims(engine.connection, engine.staleness)
-        if engine.connection and runner._exchange:
-            runner._exchange = _QuietlyGrowing(engine.connection, runner._stopwatch, engine)
 
     def step(self, planned: Planned, waits: bool) -> Step:
         if self.engine.is_synchronous:

@@ -3,7 +3,6 @@
 import dataclasses
 import logging
 import math
-from bisect import bisect_left
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -42,8 +41,6 @@ class DeviceSettings:
     """How many ranks can share a sample."""
     casts_once: bool = False
     """Whether a lone rank keeps all weights in `dtype` through a step, and not a unit's at a time."""
-    bytes_beside_model: float = 0.0
-    """What activations may take beside all gathered weights, without raising the peak of the token cap."""
     sampling_bytes: float = math.inf
     """What is left between steps, beside a whole copy of the model."""
 
@@ -51,18 +48,10 @@ class DeviceSettings:
     def of(cls, config: Config, inputs: Inputs, world: World) -> "DeviceSettings":
         """Collective."""
         settings = cls._for_training(config, inputs, world)
-        copy = _copy_bytes(settings, inputs)
+        copy = sum(parameter.numel() for parameter in inputs.model.parameters()) * settings.dtype.itemsize
         free = world.memory_bytes - _state_bytes(settings, config, inputs, world)
-        beside_model = 0.0
-        if settings.fused and not settings.recompute and world.group.size > 1:
-            footprint = inputs.model.footprint(world.device, settings.dtype)
-            budgets = range(int(_FUSED_SHARE * free - footprint.head))
-            at_cap = bisect_left(budgets, settings.microbatch_tokens, key=footprint.tokens_within)
-            beside_model = max(at_cap - copy, 0)
         free -= 0 if config.objective.keeps_whole_model else copy
-        return dataclasses.replace(
-            settings, bytes_beside_model=beside_model, sampling_bytes=_FUSED_SHARE * free
-        )
+        return dataclasses.replace(settings, sampling_bytes=_FUSED_SHARE * free)
 
     @classmethod
     def _for_training(cls, config: Config, inputs: Inputs, world: World) -> "DeviceSettings":
@@ -86,7 +75,8 @@ class DeviceSettings:
             return settings
         if has_room and not config.lockstep:
             return dataclasses.replace(settings, casts_once=True)
-        return within(free + _copy_bytes(settings, inputs), draft, config, inputs, device)[0]
+        copy = sum(parameter.numel() for parameter in inputs.model.parameters()) * settings.dtype.itemsize
+        return within(free + copy, draft, config, inputs, device)[0]
 
     @contextmanager
     def explain_out_of_memory(self) -> Iterator[None]:
@@ -149,11 +139,6 @@ def _fused_within(
     return DeviceSettings(
         draft.dtype, tokens, train.recompute is True, fused, packing, draft.max_split_ranks
     ), tokens <= most
-
-
-def _copy_bytes(settings: DeviceSettings, inputs: Inputs) -> int:
-    """Of all weights, in the compute dtype."""
-    return sum(parameter.numel() for parameter in inputs.model.parameters()) * settings.dtype.itemsize
 
 
 def _state_bytes(draft: DeviceSettings, config: Config, inputs: Inputs, world: World) -> float:

@@ -21,7 +21,7 @@ from tests.training.reference import write_rows
 @pytest.fixture(autouse=True)
 def hopper(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
-    monkeypatch.setattr(ops.mlp, "gate", lambda _: None)
+    monkeypatch.setattr(ops, "swiglu", lambda _: None)
     monkeypatch.setattr(ops, "obstacle_on", lambda _, real=ops.obstacle_on: real(CPU))
 
 
@@ -68,7 +68,7 @@ def test_without_a_compiler_the_default_is_plain_and_fused_is_refused(monkeypatc
     def fail(_):
         raise RuntimeError("Failed to find C compiler.")
 
-    monkeypatch.setattr(ops.mlp, "gate", fail)
+    monkeypatch.setattr(ops, "swiglu", fail)
     assert fit_of(config_of(tmp_path, [9], {"kernels": "auto"}), "cuda", ranks=2)[0].fused is None
     assert "Failed to find C compiler. This run takes the slower" in caplog.text
     with pytest.raises(UsageError, match=r"C compiler.*train\.kernels=plain"):
@@ -143,14 +143,3 @@ def test_running_out_of_memory_names_the_settings(recompute):
     ):
         raise torch.OutOfMemoryError
     assert ("train.recompute" in str(caught.value)) != recompute
-
-
-@pytest.mark.parametrize("memory_bytes", [85e9, 30e9])
-def test_gathered_weights_take_only_what_a_smaller_microbatch_leaves(tmp_path, memory_bytes):
-    values = config_of(tmp_path, [9], {"microbatch_tokens": 16_384}, model={"preset": "qwen2.5-1.5b"})
-    fit, model = fit_of(values, "cuda", memory_bytes, ranks=8)
-    footprint = model.footprint(torch.device("cuda"), fit.dtype)
-    at_cap = min(footprint.peak([Recompute.NOTHING] * 28, 16_384, joined=False), fit.fused.activation_bytes)
-    weights = 2 * sum(parameter.numel() for parameter in model.parameters())
-    assert fit.bytes_beside_model + weights == pytest.approx(at_cap)
-    assert fit_of(values, "cuda", 8e9, ranks=8)[0].bytes_beside_model == 0
