@@ -12,6 +12,7 @@ from torch.profiler import record_function
 from odc.comm import Connection, Group
 from odc.kernels.transfer import fetch
 from odc.models import LanguageModel
+from odc.models.fp8 import fp8_layers
 from odc.objectives import Batch
 from odc.schedule import Scheduler, Step
 from odc.schedule.stopwatch import WeightTimer
@@ -66,6 +67,7 @@ class Passes:
         """With `reads_samples`, the scheduler may ask batches for their `samples`."""
         self._reads_samples, self._engine = reads_samples, engine
         self._router_loss, self._weights = router_loss, weights
+        self._keeping_casts = [layer for layer in fp8_layers(model) if layer.replaces_weight]
         self._model, self._scheduler, self._ranks, self._seeds = model, scheduler, ranks, seeds
 
     def plan(self, batch: Batch) -> Step:
@@ -107,6 +109,8 @@ class Passes:
                 items += microbatch.items
                 rows.append(torch.stack([values[name].detach() for name in batch.denominators], dim=1))
             fetched = fetch(torch.cat(rows) if rows else torch.empty(0))
+        for layer in self._keeping_casts:
+            layer.drop_casts()
         fetch_hits = fetch(torch.cat(hits)) if hits else None
         return Terms(items, fetched, fetch_hits, timer, self._bytes_moved() - before, routers.fetch())
 

@@ -6,6 +6,7 @@ import torch.distributed as dist
 from safetensors.torch import load_file
 
 from odc import UsageError
+from odc.models.fp8 import fp8_layers
 from odc.training import Config
 from odc.training.fp8 import _obstacle_on
 from tests.training.reference import make_rows, read_metrics, write_rows
@@ -33,6 +34,7 @@ def last_step(values):
     """Its gradient, the same on every rank, and its metrics."""
     with trainer_for(Config.from_dict(values)) as trainer:
         *_, result = trainer.steps()
+        assert not any(layer._by_rows or layer._by_columns for layer in fp8_layers(trainer.model))
         everyone = [None] * dist.get_world_size()
         trained = [each for each in trainer.model.parameters() if each.requires_grad]
         dist.all_gather_object(everyone, [each.grad.to_local().flatten().cpu() for each in trained])

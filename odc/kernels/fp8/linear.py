@@ -29,7 +29,7 @@ class Fp8Linear(nn.Linear):
 
     That spares casting it for each microbatch, in no more memory. Nothing else may then read its values.
     """
-    _by_rows: Cast
+    _by_rows: Cast | None = None
     _by_columns: Cast | None = None
 
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:
@@ -71,6 +71,10 @@ class Fp8Linear(nn.Linear):
         kernels.multiply(Cast(left, common), Cast(right, torch.ones_like(common)), None, result, fast=False)
         return result
 
+    def drop_casts(self) -> None:
+        """Free what `replaces_weight` has kept, once FSDP2 has resharded the weight."""
+        self._by_rows = self._by_columns = None
+
     def _cast_weight(self) -> Cast:
         weight = self.weight
         if not self.replaces_weight:
@@ -79,6 +83,7 @@ class Fp8Linear(nn.Linear):
             self._by_columns = None
             self._by_rows = kernels_for(weight).cast(weight)
             storage.resize_(0)
+        assert self._by_rows is not None
         return self._by_rows
 
     def _transposed_weight(self) -> Cast:
