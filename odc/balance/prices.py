@@ -46,7 +46,7 @@ class GpuPrices(NamedTuple):
     overhead_tokens: float
     """A microbatch copies every weight and gradient a few times, whatever its size."""
     queueing_seconds: float
-    """What a host takes to queue a shared microbatch."""
+    """What a shared microbatch adds to a step at the pace of its hosts."""
     weights_per_used: float = 1.0
     repeated_share: float = 0.0
 

@@ -12,6 +12,8 @@ from torch.profiler import record_function
 from torch.utils.hooks import RemovableHandle
 
 _TIMED_BLOCKS = 3
+_MOST_FORWARDS = 3
+"""A layer's backward takes the host about twice its forward, and at most this many times."""
 
 
 class Mark(NamedTuple):
@@ -134,7 +136,7 @@ class QueueingTimer:
     """What the host takes to queue a microbatch, or more if it was kept waiting.
 
     A host that is ahead of its GPU waits: in launches once the GPU's queue is full, and for its gradients to
-    land. The first layers of each pass are free of that, so the second ones bound the result.
+    land. A step's first layers are free of that, and backward's first ones too unless the model is deep.
     """
 
     def __init__(self, blocks: list[nn.Module]) -> None:
@@ -154,7 +156,8 @@ class QueueingTimer:
 
     def read(self) -> float:
         passes = [list(each.values()) for each in self._entries]
-        layer = sum(times[1] - times[0] if len(times) > 1 else math.inf for times in passes)
+        forward, backward = (times[1] - times[0] if len(times) > 1 else math.inf for times in passes)
+        layer = forward + min(backward, _MOST_FORWARDS * forward)
         # What lies outside the blocks counts as one more.
         return min(time.perf_counter() - self._started, (len(self._blocks) + 1) * layer)
 

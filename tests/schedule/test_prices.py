@@ -134,16 +134,16 @@ def test_a_few_balanced_steps_just_above_the_hosts_pace_do_not_pass_for_overhead
     assert pricing.cost.overhead_tokens < 2 * guess.overhead_tokens
 
 
-@pytest.mark.parametrize(("waits", "expected"), [(0, 6 * 3), (100, 7 * 3)])
-def test_a_hosts_time_leaves_out_its_waits_for_the_gpu(monkeypatch, waits, expected):
-    """A block takes 1 forward and 2 backward, and from the third on, backward waits too."""
+@pytest.mark.parametrize(("waiting", "expected"), [(0, 6 * 3), (4, 7 * 3), (6, 7 * 4)])
+def test_a_hosts_time_leaves_out_its_waits_for_the_gpu(monkeypatch, waiting, expected):
+    """A block takes 1 forward and 2 backward, and the backward of the first `waiting` blocks waits too."""
     clock = SimpleNamespace(now=0)
     monkeypatch.setattr(stopwatch, "time", SimpleNamespace(perf_counter=lambda: clock.now))
 
     class Block(torch.nn.Identity):
         def forward(self, hidden):
             clock.now += 1
-            hidden, seconds = hidden * 1, 2 + waits * (self not in blocks[-2:])
+            hidden, seconds = hidden * 1, 2 + 100 * (self in blocks[:waiting])
             hidden.register_hook(lambda _: setattr(clock, "now", clock.now + seconds))
             return hidden * 1
 
