@@ -102,7 +102,7 @@ class Signals(ABC):
     def landed(self, peers: Sequence[int]) -> list[int]:
         """Those of `poll`'s peers whose next signal has already run, so that no stream would wait for it.
 
-        It only lets the daemon serve several peers with one call. Any may be left out.
+        It lets the daemon serve several peers with one call. Any may be left out, unless `peek` gives notes.
         """
         return []
 

@@ -1,37 +1,38 @@
 """Spares a step of small microbatches the second gather of each block.
 
-Those are the steps in which gathers weigh most, on the host and on the links. They also leave the memory of
-the largest microbatch unused, so the whole model can stay there from forward to backward.
+Those are the steps in which gathers weigh most, on the host and on the links. They also leave unused the
+memory that a larger microbatch has taken before, so the whole model can stay there from forward to backward.
 """
 
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import torch
 
 from odc.models import LanguageModel
 from odc.schedule import Step
-from odc.training.memory_budget import DeviceSettings
+
+_MOST_BYTES = 2**40
 
 
 class GatheredWeights:
     """It goes by the whole plan, so that ranks in lockstep agree, and a stolen microbatch fits too."""
 
-    def __init__(self, model: LanguageModel, settings: DeviceSettings, device: torch.device) -> None:
+    def __init__(self, model: LanguageModel, dtype: torch.dtype, device: torch.device) -> None:
+        assert model.fused is not None
         self._units: list[Any] = model.units()
-        footprint = model.footprint(device, settings.dtype)
-        self._tokens_within = cache(partial(footprint.tokens_within, settings.bytes_beside_model))
+        self._tokens_within = cache(model.footprint(device, dtype).tokens_within)
+        self._budgets = range(int(min(model.fused.activation_bytes, _MOST_BYTES)))
+        self._model_bytes = sum(parameter.numel() for parameter in model.parameters()) * dtype.itemsize
+        self._most_tokens = self._most_bytes = 0
 
     @contextmanager
     def kept_if_there_is_room(self, step: Step, lengths: Sequence[int]) -> Iterator[None]:
         """For a step with a backward pass. `lengths` are those of its items."""
-        tokens = max((span.tokens for span in step.predicted.spans), default=0)
-        context = _largest_context(step, lengths)
-        # A power of two, so that few sizes are ever worked out.
-        has_room = tokens <= self._tokens_within(part_of=context and 1 << (context - 1).bit_length())
-        units = self._units if has_room else []
+        units = self._units if self._has_room(step, lengths) else []
         for unit in units:
             unit.set_reshard_after_forward(False, recurse=False)
         try:
@@ -39,6 +40,15 @@ class GatheredWeights:
         finally:
             for unit in units:
                 unit.set_reshard_after_forward(True, recurse=False)
+
+    def _has_room(self, step: Step, lengths: Sequence[int]) -> bool:
+        tokens = max((span.tokens for span in step.predicted.spans), default=0)
+        if tokens > self._most_tokens:
+            self._most_tokens = tokens
+            self._most_bytes = bisect_left(self._budgets, tokens, key=self._tokens_within)
+        context = _largest_context(step, lengths)
+        part_of = context and 1 << (context - 1).bit_length()  # So that few sizes are ever worked out.
+        return tokens <= self._tokens_within(self._most_bytes - self._model_bytes, part_of=part_of)
 
 
 def _largest_context(step: Step, lengths: Sequence[int]) -> int:

@@ -92,6 +92,7 @@ class Trainer:
             connection = self._engine.connection
             self.ranks = connection if connection and not any(connection.hosts) else world.group
             """The quickest way for the ranks' hosts to `exchange` values."""
+            may_keep_weights = settings.fused and not settings.recompute and world.group.size > 1
             self._passes = Passes(
                 self.model,
                 self._engine,
@@ -100,7 +101,7 @@ class Trainer:
                 self._seeds,
                 config.objective.shares_prefixes,
                 config.model.router_loss,
-                GatheredWeights(self.model, settings, world.device) if settings.bytes_beside_model else None,
+                GatheredWeights(self.model, settings.dtype, world.device) if may_keep_weights else None,
             )
             self._flops = FlopMeter(self.model, world.group, config.metrics.peak_tflops)
             self._updater = Updater(

@@ -25,9 +25,11 @@ def gathers_and_gradients(values):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("transport", ["auto", "collective"])
-def test_only_small_steps_keep_their_weights(ranks, tmp_path, model_folder, transport, device):
-    # In the second step only one rank's microbatch is full. The third is small again.
-    rows = make_rows([30, 9, 250, 12, 20, 25])
+def test_only_steps_far_below_the_largest_so_far_keep_their_weights(
+    ranks, tmp_path, model_folder, transport, device
+):
+    # In the second step only one rank's microbatch is large, and the last is nearly as large.
+    rows = make_rows([30, 9, 250, 12, 20, 25, 3, 245])
     values = {
         "model": {"path": model_folder()},
         "data": {"path": write_rows(tmp_path / "rows.jsonl", rows), "shuffle": False},
@@ -41,9 +43,9 @@ def test_only_small_steps_keep_their_weights(ranks, tmp_path, model_folder, tran
     pool = ranks(2, device)
     lean = pool.run(gathers_and_gradients, changed(values, train={"recompute": True}))
     for ours, theirs in zip(pool.run(gathers_and_gradients, values), lean, strict=True):
-        assert [kept for kept, _, _ in ours] == [{True}, {False}, {True}]
-        assert [kept for kept, _, _ in theirs] == [{False}] * 3
+        assert [kept for kept, _, _ in ours] == [{False}, {False}, {True}, {False}]
+        assert [kept for kept, _, _ in theirs] == [{False}] * 4
         torch.testing.assert_close([step[2] for step in ours], [step[2] for step in theirs])
         if transport == "auto":
-            assert ours[0][1] < 0.6 * theirs[0][1]
+            assert ours[2][1] < 0.6 * theirs[2][1]
             assert ours[1][1] == theirs[1][1]

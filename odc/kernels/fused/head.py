@@ -108,7 +108,7 @@ def _run(
     trains_weight: bool,
     hits: list[torch.Tensor] | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
-    """The log-probabilities and `weight`'s fp32 gradient. With `grad_output`, `hidden` becomes its own."""
+    """The log-probabilities, and with `grad_output` two gradients: `weight`'s, and `hidden`'s in place."""
     result = hidden.new_empty(len(targets), dtype=torch.float32)
     grad_weight = torch.zeros_like(weight, dtype=torch.float32) if trains_weight else None
     for start in range(0, len(targets), CHUNK_ROWS):
