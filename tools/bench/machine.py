@@ -22,6 +22,7 @@ from odc.errors import OdcError, UsageError
 _CHECKOUT = Path(__file__).parents[2]
 MPS_CONTROL = "nvidia-cuda-mps-control"
 _OWN_STREAMS = 4  # As `odc.comm.cuda.queues_for` counts them, which would import torch here.
+_MPS_QUEUES = 96  # Clients draw on one pool. On an H200 it has this many at least, and fewer than 320.
 
 
 class Mode(StrEnum):
@@ -87,7 +88,10 @@ def start_ranks(machine: Machine, function: str, settings: object) -> Iterator[I
         (folder / "job").write_bytes(pickle.dumps((machine, function, settings)))
         environment = {**os.environ, "OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
         environment["GLOO_SOCKET_IFNAME"] = "lo"
-        environment.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", str(max(8, machine.ranks + _OWN_STREAMS)))
+        queues = max(8, machine.ranks + _OWN_STREAMS)
+        if machine.mode is Mode.slices:
+            queues = max(1, min(queues, _MPS_QUEUES // machine.ranks))
+        environment.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", str(queues))
         if machine.mode is Mode.cpu:
             environment["CUDA_VISIBLE_DEVICES"] = ""
             # malloc would hand each large tensor back to the kernel, and page faults would be what is timed.
