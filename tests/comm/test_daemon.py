@@ -51,5 +51,5 @@ def test_the_units_that_backward_reaches_last_are_not_lazy():
     class Sums:
         scatter, scatter_lazily = "eager", "lazy"
 
-    units = [UnitSize(8, numel) for numel in (0, 4, 4, 4, 4)]  # As under LoRA, the root is frozen.
-    assert scatters_of(Sums, units)[1:] == ["eager", "eager", "lazy", "lazy"]
+    units = [UnitSize(8, numel) for numel in (0, 4, 4, 4, 4, 4)]  # As under LoRA, the root is frozen.
+    assert scatters_of(Sums, units)[1:] == ["eager"] * 3 + ["lazy"] * 2

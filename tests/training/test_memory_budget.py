@@ -21,7 +21,7 @@ from tests.training.reference import write_rows
 @pytest.fixture(autouse=True)
 def hopper(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
-    monkeypatch.setattr(ops, "swiglu", lambda _: None)
+    monkeypatch.setattr(ops.mlp, "gate", lambda _: None)
     monkeypatch.setattr(ops, "obstacle_on", lambda _, real=ops.obstacle_on: real(CPU))
 
 
@@ -68,7 +68,7 @@ def test_without_a_compiler_the_default_is_plain_and_fused_is_refused(monkeypatc
     def fail(_):
         raise RuntimeError("Failed to find C compiler.")
 
-    monkeypatch.setattr(ops, "swiglu", fail)
+    monkeypatch.setattr(ops.mlp, "gate", fail)
     assert fit_of(config_of(tmp_path, [9], {"kernels": "auto"}), "cuda", ranks=2)[0].fused is None
     assert "Failed to find C compiler. This run takes the slower" in caplog.text
     with pytest.raises(UsageError, match=r"C compiler.*train\.kernels=plain"):
