@@ -89,12 +89,18 @@ class Fitted(Flops):
 
 
 def fit(
-    rows: list[Row], crossover: float, overhead_tokens: float = 0, overhead_weight: float = PRIOR_WEIGHT
+    rows: list[Row],
+    crossover: float,
+    overhead_tokens: float = 0,
+    overhead_weight: float = PRIOR_WEIGHT,
+    attention_error: float | None = None,
 ) -> tuple[tuple[float, ...], tuple[float, ...]]:
     """The seconds for a microbatch, a token and a squared token, and the ranks' speeds.
 
     It alternates between the speeds, as medians, and the terms, by reweighted least squares. `crossover` and
     `overhead_tokens` settle what the rows leave open. The latter counts as much as `overhead_weight` rows.
+    `attention_error` is the share by which attention's price by `crossover` is expected to be off. Rows then
+    move that price only as far as their attention stands out from their noise.
     """
     rank_column, tokens, squares, seconds = np.array(rows).T
     ranks = rank_column.astype(int)
@@ -110,7 +116,10 @@ def fit(
         noise = max(1.5 * float(np.median(np.abs(error))), 0.005)
         # Cauchy weights on the relative error: a stall counts for next to nothing.
         weights = 1 / (1 + np.square(error / (2.5 * noise)))
-        terms = _solve([feature / predicted for feature in features], ratio, weights, prior, pulls)
+        # The prior is one more measurement of attention's price, which is weighed by its error as rows are.
+        firmness = noise / (attention_error * prior[2]) if attention_error else 0.0
+        relative = [feature / predicted for feature in features]
+        terms = _solve(relative, ratio, weights, prior, pulls, [0.0, 0.0, firmness * firmness])
         # Samples must never come out free, or a partitioner has nothing to go by.
         terms[1] = max(terms[1], per_token / 1000)
 
@@ -132,9 +141,17 @@ def _speeds(ranks: NDArray[np.int_], observed: _Array) -> _Array:
 
 
 def _solve(
-    features: list[_Array], target: _Array, weights: _Array, prior: list[float], pulls: list[float]
+    features: list[_Array],
+    target: _Array,
+    weights: _Array,
+    prior: list[float],
+    pulls: list[float],
+    penalties: list[float],
 ) -> list[float]:
-    """The non-negative terms of least weighted squared error, pulled towards `prior` as by `pulls` rows."""
+    """The non-negative terms of least weighted squared error, pulled towards `prior` as by `pulls` rows.
+
+    A term's squared distance from its prior also counts `penalties` times, however small its feature is.
+    """
 
     def dot(a: _Array, b: _Array) -> float:
         return math.fsum((weights * a * b).tolist())
@@ -142,7 +159,7 @@ def _solve(
     gram = [[dot(a, b) for b in features] for a in features]
     moments = [dot(feature, target) for feature in features]
     for i, expected in enumerate(prior):
-        pull = pulls[i] * gram[i][i] / len(target)
+        pull = pulls[i] * gram[i][i] / len(target) + penalties[i]
         gram[i][i] += pull
         moments[i] += pull * expected
 

@@ -29,6 +29,8 @@ _MOST_ROWS = 512
 _CLEARLY_SLOWER = 1.25
 _OVERHEAD_WEIGHT = 1
 """The ranks of a balanced step all take the same time, so a few steps say little about the overhead."""
+_ATTENTION_ERROR = 0.25
+"""Short samples spend so little on attention that noise would pass for several times its price."""
 _CROSSOVER_RANGE = 16
 
 
@@ -112,7 +114,9 @@ class PriceMeter:
         large = [row for row, tokens in rows.items() if tokens * per_token > least]
         if len(large) < FEWEST_MEASUREMENTS:
             return prices
-        (fixed, linear, quadratic), _ = fit(large, guess.crossover, guess.overhead_tokens, _OVERHEAD_WEIGHT)
+        (fixed, linear, quadratic), _ = fit(
+            large, guess.crossover, guess.overhead_tokens, _OVERHEAD_WEIGHT, _ATTENTION_ERROR
+        )
         crossover = linear / max(quadratic, linear / (_CROSSOVER_RANGE * guess.crossover))
         if crossover < guess.crossover / _CROSSOVER_RANGE:  # The timings have not settled the linear term.
             return prices

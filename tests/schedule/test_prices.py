@@ -9,7 +9,7 @@ import torch
 from odc.balance import Measurement, Plan, Split, Workload
 from odc.balance.cost import Flops
 from odc.balance.fitted import Fitted, Row
-from odc.balance.prices import Timing
+from odc.balance.prices import GpuPrices, PriceMeter, Timing
 from odc.models import ModelSource
 from odc.schedule import stopwatch
 from odc.schedule.pricing import Pricing, flops_per_sm
@@ -76,6 +76,22 @@ def test_measurements_replace_the_guesses():
     assert cost.crossover == pytest.approx(CROSSOVER, rel=0.1)
     assert cost.overhead_tokens == pytest.approx(OVERHEAD, abs=200)
     assert cost.least_part_tokens + cost.overhead_tokens == pytest.approx(1.4 * HOST_S / TOKEN_S, rel=0.1)
+
+
+def test_the_price_of_attention_moves_only_where_attention_stands_out_from_the_noise():
+    def measured(crossover, lengths, seed):
+        meter, rng = PriceMeter(GpuPrices(crossover, TOKEN_S, OVERHEAD, 0.01)), random.Random(seed)
+        for _ in range(8):
+            drawn = rng.choices(lengths, k=8)
+            seconds = [TOKEN_S * (OVERHEAD + n + n * n / CROSSOVER) * rng.gauss(1, 0.04) for n in drawn]
+            rows = [Row(rank, n, n * n, seconds[rank]) for rank, n in enumerate(drawn)]
+            prices = meter.updated([Timing(row, 0.01, is_shared=True) for row in rows])
+        return prices.crossover
+
+    for seed in range(10):
+        assert 1 / 1.5 < measured(CROSSOVER, range(500, 2000), seed) / CROSSOVER < 1.5
+        for guess in (CROSSOVER / 4, CROSSOVER * 4):
+            assert 1 / 1.5 < measured(guess, range(500, 30_000), seed) / CROSSOVER < 1.5
 
 
 def test_steps_at_the_hosts_pace_say_nothing_of_the_gpus():
