@@ -15,6 +15,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 
 import odc
+from odc.balance.splitting import CONTEXT_MICROBATCHES
 from odc.launch.world import World
 from odc.models import LanguageModel, ModelSource, pack
 from odc.models.recompute import Fused
@@ -43,13 +44,15 @@ def run(world: World, settings: dict[str, int], folder: Path) -> Iterator[dict[s
             for name in ("daemon", "direct")
         )
         splitting = {"type": "split-all", "group_size": ranks}
+        # A microbatch needs room for its parts' contexts too.
+        four_parts = 4 * tokens * ranks // CONTEXT_MICROBATCHES
         variants = {
             "Unsharded": _plain(build(None), tokens, world.device),
             "Stock FSDP2 on a fake process group": _plain(build(fake), tokens, world.device),
             "Whole samples, direct": _scheduled(direct, "lb-mini", tokens, [tokens] * ranks),
             "Whole samples, daemon": _scheduled(daemon, "lb-mini", tokens, [tokens] * ranks),
             "1 part, daemon": _scheduled(daemon, splitting, tokens, [tokens * ranks]),
-            "4 parts, daemon": _scheduled(daemon, splitting, 4 * tokens, [tokens * ranks] * 4),
+            "4 parts, daemon": _scheduled(daemon, splitting, four_parts, [tokens * ranks] * 4),
         }
         seconds: dict[str, list[list[float]]] = {name: [[], []] for name in variants}
         for variant in variants.values():
@@ -107,6 +110,7 @@ def _scheduled(engine: odc.Engine, policy: Any, cap: int, lengths: list[int]) ->
             for microbatch in step:
                 microbatch.log_probs().sum().backward()
                 count += 1
+            assert count == _MICROBATCHES, f"the plan has {count} microbatches, so it packs other lengths"
             return (time.perf_counter() - started) / count
 
     return Variant(engine.model, seconds)
