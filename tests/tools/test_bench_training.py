@@ -96,3 +96,13 @@ def test_the_mps_daemon_is_quit_when_a_run_fails(tmp_path, monkeypatch):
         next(results)
     start, stop = (line.split() for line in (tmp_path / "calls").read_text().splitlines())
     assert (start[0], stop[0], start[1]) == ("-d", "quit", stop[1])
+
+
+def test_a_lowered_power_limit_is_named(tmp_path, monkeypatch, capsys):
+    program = tmp_path / "nvidia-smi"
+    program.write_text("#!/bin/sh\nprintf '0, 700.00, 700.00\\n1, 200.00, 700.00\\n2, [N/A], [N/A]\\n'\n")
+    program.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1,2")
+    Machine.choose(Mode.gpus, 3, None, 100, 60)
+    assert capsys.readouterr().err == "Warning: GPU 1 is limited to 200.00 W of its usual 700.00.\n"

@@ -52,6 +52,8 @@ class Machine:
         ranks = ranks or max(2, {Mode.cpu: min(8, len(cores)), Mode.gpus: gpus, Mode.slices: 8}[mode])
         if gpus < (needed := {Mode.cpu: 0, Mode.gpus: ranks, Mode.slices: 1}[mode]):
             raise UsageError(f"--mode {mode} needs {needed} GPUs, and nvidia-smi shows {gpus}.")
+        if mode is not Mode.cpu:
+            _warn_of_power_limits()
         if mode is Mode.cpu or first_core is not None:
             if len(cores) < ranks:
                 raise UsageError(
@@ -145,11 +147,23 @@ def visible_gpus() -> list[str]:
     """Found without CUDA, which would bind this process to a GPU before MPS has started."""
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         return [name for name in visible.split(",") if name not in ("", "-1")]
+    return [uuid for (uuid,) in _query_gpus("uuid")]
+
+
+def _warn_of_power_limits() -> None:
+    """Nothing else shows one. At 200 W of its 700, an H200 trains at a quarter of its speed."""
+    for index, limit, default in _query_gpus("index", "power.limit", "power.default_limit"):
+        is_known = "[" not in limit + default  # As in [N/A].
+        if is_known and float(limit) < float(default):
+            print(f"Warning: GPU {index} is limited to {limit} W of its usual {default}.", file=sys.stderr)
+
+
+def _query_gpus(*fields: str) -> list[list[str]]:
     if not shutil.which("nvidia-smi"):
         return []
-    command = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
+    command = ["nvidia-smi", f"--query-gpu={','.join(fields)}", "--format=csv,noheader,nounits"]
     listing = subprocess.run(command, capture_output=True, text=True, timeout=60)
-    return [] if listing.returncode else listing.stdout.split()
+    return [] if listing.returncode else [line.split(", ") for line in listing.stdout.splitlines()]
 
 
 @contextmanager
