@@ -13,7 +13,7 @@ from tools.bench import command, report
 from tools.bench.cases import PAPER_CROSSOVER, Case, Settings, Shape
 from tools.bench.fixed_tuning import FixedTuningOption, fixed_fla
 from tools.bench.machine import Machine, Mode, start_ranks, write_json
-from tools.bench.peer_shapes import HALVED
+from tools.bench.peer_shapes import HALVED, HALVED_LAYERS
 
 TARGET_CASES = ["longalign-like:4", "longalign-like:8", "equal:4", "longalign-like:8:slow"]
 # Variants pack samples differently, and each microbatch's gradient is rounded to the dtype.
@@ -110,7 +110,8 @@ def main(
     if objective not in ("sft", "grpo"):
         raise UsageError(f"--objective {objective}: choose sft or grpo.")
     scale, warmup_steps = scale or size.scale, warmup_steps or WARMUP_STEPS[machine.device_type]
-    sizes = layers or size.layers, width or size.width, head_size or size.head_size
+    layers = layers or (HALVED_LAYERS if model else size.layers)
+    sizes = layers, width or size.width, head_size or size.head_size
     rate = 1 if machine.mode is Mode.cpu else GPU_ATTENTION_RATE
     crossover = PAPER_CROSSOVER * scale / rate
     shape = Shape(*sizes, mlp_width) if mlp_width else Shape.with_crossover(crossover, *sizes)

@@ -43,7 +43,6 @@ SHAPES = {
         },
         "qwen3_moe",
         on_slices={
-            "num_hidden_layers": 4,
             "hidden_size": 1024,
             "num_attention_heads": 16,
             "num_key_value_heads": 2,
@@ -67,7 +66,6 @@ SHAPES = {
         "qwen3_5",
         attentions=("sdpa",),  # Packed, the peer's recurrent state would leak between samples.
         on_slices={
-            "num_hidden_layers": 4,
             "hidden_size": 1024,
             "intermediate_size": 3072,
             "num_attention_heads": 4,
@@ -101,6 +99,7 @@ SHAPES = {
 
 REHEARSAL = {"num_hidden_layers": 1, "vocab_size": 1024}
 HALVED = [name for name, shape in SHAPES.items() if shape.on_slices]
+HALVED_LAYERS = 4  # Qwen3.5 repeats its kinds of layer in fours.
 
 
 def config_of(name: str, **changes: Any) -> Any:
@@ -115,13 +114,14 @@ def config_of(name: str, **changes: Any) -> Any:
     return AutoConfig.for_model(**values | changes)
 
 
-def halved(name: str, device_type: str) -> dict[str, Any]:
+def halved(name: str, layers: int, device_type: str) -> dict[str, Any]:
     """The config's `model` section for the benchmark of training. It fits a slice at `--scale 0.5`.
 
     A CPU gets the tiny stand-in.
     """
     shape = SHAPES[name]
-    name, changes = (shape.on_cpu, {}) if device_type == "cpu" else (name, shape.on_slices or {})
+    changes = {"num_hidden_layers": layers, **(shape.on_slices or {})}
+    name, changes = (shape.on_cpu, {}) if device_type == "cpu" else (name, changes)
     return {"preset": as_preset(config_of(name, vocab_size=VOCABULARY, **changes))}
 
 

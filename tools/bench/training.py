@@ -76,7 +76,7 @@ def run(world: World, settings: Settings, folder: Path) -> Iterator[dict[str, An
     alike = groupby(settings.cases, lambda case: (settings.token_cap(case), case.variants, case.slow))
     jobs = [(Script(settings, list(cases)), folder / f"rows-{n}.jsonl") for n, (_, cases) in enumerate(alike)]
     if settings.model:  # All ranks import its code now, and not after those that write the rows.
-        ModelSource.from_preset(halved(settings.model, world.device.type)["preset"]).build()
+        ModelSource.from_preset(_model(world, settings)["preset"]).build()
     with world.group.together():
         for script, file in jobs[world.group.rank :: world.group.size]:
             _write_rows(script, ROWS[settings.objective], file)
@@ -96,11 +96,17 @@ def _write_rows(script: Script, row: Callable[[int, list[int]], dict[str, Any]],
             print(json.dumps(row(number, generator.integers(VOCABULARY, size=length).tolist())), file=stream)
 
 
+def _model(world: World, settings: Settings) -> dict[str, Any]:
+    if settings.model:
+        return halved(settings.model, settings.shape.layers, world.device.type)
+    return {"preset": "small", "overrides": settings.shape.overrides}
+
+
 def _config(world: World, settings: Settings, case: Case, variant: Variant, file: Path) -> Config:
-    cap, own = settings.token_cap(case), {"preset": "small", "overrides": settings.shape.overrides}
+    cap = settings.token_cap(case)
     return Config.from_dict(
         {
-            "model": halved(settings.model, world.device.type) if settings.model else own,
+            "model": _model(world, settings),
             "data": {"path": str(file), "max_length": cap, "cache_dir": str(file.parent / "cache")},
             "objective": settings.objective,
             "train": {"microbatch_tokens": cap, "recompute": False, "clip_norm": None},
