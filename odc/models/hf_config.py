@@ -10,7 +10,8 @@ from odc.errors import UsageError
 from odc.limits import MAX_JSON_BYTES, MAX_JSON_VALUES
 
 UNQUANTISE = (
-    "Set model.path to the unquantised release, or to a copy that transformers has dequantised and saved."
+    "Set model.path to the unquantised release, or to a copy that transformers has dequantised and saved "
+    "with save_pretrained(folder, save_original_format=False)."
 )
 
 

@@ -247,7 +247,9 @@ def test_what_cannot_be_trained_is_refused_in_a_line(config, message):
 def test_packed_weights_are_called_quantised_whatever_the_config_says(tmp_path):
     source = save_source(tmp_path, "gpt_oss")
     add_tensors(source, {"model.layers.0.mlp.experts.down_proj_blocks": torch.ones(4, dtype=torch.uint8)})
-    with pytest.raises(UsageError, match="down_proj_blocks as U8, and quantised"):
+    with pytest.raises(
+        UsageError, match=r"down_proj_blocks as U8, and quantised.*save_original_format=False"
+    ):
         ModelSource.from_path(str(source)).build()
 
 
