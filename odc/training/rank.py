@@ -22,6 +22,7 @@ from odc.launch.terminal import drop_unwritable_output, say
 from odc.launch.world import resolve_device
 from odc.models.abilities import describe
 from odc.training.agreement import check_settings
+from odc.training.checkpoints.resuming import as_resumed
 from odc.training.compare.study import Study
 from odc.training.compare.turns import configs_of, run_study
 from odc.training.config.text import read_arguments, to_yaml
@@ -37,6 +38,7 @@ def check_run(config: Config, ranks: int, show: bool) -> None:
     """The checks of `--dry-run`."""
     resolve_device(config.train.device)
     check_output(config.output, config.checkpoint.resume, Job())
+    config = as_resumed(config)
     inputs = load_inputs(config)
     check_instruments(config, inputs, ranks, leads=show)
     if config.train.microbatch_tokens != "auto":

@@ -16,7 +16,7 @@ from odc.training.callbacks import Run
 from odc.training.checkpoints import Contents, Saver
 from odc.training.checkpoints.disk_space import DiskSpace
 from odc.training.checkpoints.identity import as_json
-from odc.training.checkpoints.resuming import resume
+from odc.training.checkpoints.resuming import as_resumed, resume
 from odc.training.checkpoints.saver import check_shared
 from odc.training.checkpoints.tokenizer_files import add_tokenizer
 from odc.training.config.text import RECORD_KEY
@@ -46,6 +46,7 @@ def run_job(config: Config, job: Job, watchdog: Watchdog | None = None) -> Path:
     with group.together():
         if leads:
             check_output(config.output, config.checkpoint.resume, job)
+        config = as_resumed(config)
         inputs = load_inputs(config)
         check_instruments(config, inputs, group.size, leads)
     phases.begin("Checking the inputs and the kernels")

@@ -49,7 +49,8 @@ class Adapters:
         self.saved = saved
         """The adapter that training continues from."""
         self.options = options = saved.options if saved else options
-        self._ranks = targeted(sites, options.targets, options.rank)
+        reached = [site for site in sites if options.experts or not site.experts]
+        self._ranks = targeted(reached, options.targets, options.rank)
         self._adapters: dict[str, Adapter] = {}
         model.requires_grad_(False)
         for site, rank in self._ranks.items():

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Literal
 
 from odc.errors import UsageError
 from odc.limits import MAX_FACTOR, MAX_LORA_RANK, check_limit
@@ -22,6 +23,8 @@ class Lora:
     """Whether the input embedding and the head train in full, beside the adapters."""
     path: str | None = None
     """The folder or hub id of a PEFT adapter to continue from. It sets `rank`, `alpha` and `targets`."""
+    experts: bool | Literal["auto"] = "auto"
+    """Whether `targets` reach routed experts. With `auto` they do, unless a resumed run's did not."""
 
     def __post_init__(self) -> None:
         if self.rank < 1:

@@ -176,7 +176,7 @@ class SavedAdapter:
                 f"model.lora.{key}={getattr(given, key)}, but {self._where} has {own[key]}. Leave it out."
             )
         embeddings = given.embeddings or any(_tail(name) in self._tensors for name in names.embeddings)
-        return dataclasses.replace(given, **own, embeddings=embeddings, path=None)
+        return dataclasses.replace(given, **own, embeddings=embeddings, path=None, experts="auto")
 
     def _of_another_model(self, problem: str) -> UsageError:
         base = self._config.get("base_model_name_or_path") or "the model that it was trained on"

@@ -73,7 +73,7 @@ def targeted(sites: list[Site], targets: Sequence[str] | None, rank: int) -> dic
         elif len(halves) == 1:
             raise UsageError(
                 f"model.lora.targets names {halves[0]}, but the routed experts hold gate_proj and up_proj as "
-                "one matrix. Name both, or leave the experts out with a longer name, such as mlp.up_proj."
+                "one matrix. Name both, or leave the experts out with model.lora.experts=false."
             )
         elif halves:
             ranks[site] = 2 * rank

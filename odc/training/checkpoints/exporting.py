@@ -11,7 +11,6 @@ from odc.errors import OdcError, UsageError
 from odc.launch.terminal import warn
 from odc.models import MODELS, LanguageModel, Lora, ModelSource
 from odc.models.base import ORIGIN
-from odc.models.lora.sites import is_named
 from odc.models.weights.shards import shards_of
 from odc.models.weights.source_folder import SourceFolder
 from odc.registry import validate
@@ -64,21 +63,14 @@ def _build(checkpoint: Checkpoint, merge: bool | None, base: str | None, is_trus
     model = ModelSource(saved["config"] | ({ORIGIN: origin} if origin else {}), None).build(family)
     model.origin, model.generation_config = origin, saved["generation_config"]
     if saved["lora"]:
-        lora = validate(Lora, saved["lora"] | ({} if merge is None else {"merge": merge}), "model.lora")
+        options = {"experts": False} | saved["lora"]  # The targets of release 0.1.0 never reached them.
+        lora = validate(Lora, options | ({} if merge is None else {"merge": merge}), "model.lora")
         if not (lora.merge or saved["omitted"]):
             raise UsageError("The adapter's base exists only in this checkpoint. Add --merge.")
-        model.add_lora(lora if "embeddings" in saved["lora"] else _without_experts(lora, model))
+        model.add_lora(lora)
     elif merge is not None:
         raise UsageError("--merge and --adapter are for runs with model.lora, and this one had none.")
     return model.to_empty(device="cpu")
-
-
-def _without_experts(lora: Lora, model: LanguageModel) -> Lora:
-    """What `lora` meant to release 0.1.0, whose targets never reached routed experts."""
-    if lora.targets is None:
-        return lora
-    names = [site.name for site in model.linear_layers() if not site.experts]
-    return dataclasses.replace(lora, targets=tuple(name for name in names if is_named(name, lora.targets)))
 
 
 def _fill(model: LanguageModel, checkpoint: Checkpoint, base: str | None) -> None:

@@ -80,9 +80,6 @@ def check_identity(saved: dict[str, Any], now: dict[str, Any], what: object) -> 
     saved = without_passwords(saved)  # Release 0.1.0 kept them.
     for key in saved.keys() & {"parameters", "weights"}:  # Release 0.1.0 also held vision towers.
         saved = saved | {key: {name: each for name, each in saved[key].items() if name in now["parameters"]}}
-    # Its targets never reached routed experts, so the same layers may now need longer names.
-    if "model.lora.embeddings" not in saved:
-        saved = {key: value for key, value in saved.items() if key != "model.lora.targets"}
     changes = [_change(key, saved[key], now[key]) for key in now if saved.get(key, now[key]) != now[key]]
     if changes:
         raise UsageError(

@@ -2,7 +2,8 @@
 
 import json
 import shutil
-from dataclasses import asdict, dataclass
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from odc.comm import Group
@@ -11,7 +12,7 @@ from odc.launch import phases
 from odc.launch.terminal import say, warn
 from odc.training.checkpoints import Checkpoint, Contents, find_newest
 from odc.training.checkpoints.final import Final
-from odc.training.checkpoints.folder import remove_partial, set_aside
+from odc.training.checkpoints.folder import STATE, newest_first, remove_partial, set_aside
 from odc.training.checkpoints.identity import as_json, check_identity, flatten
 from odc.training.config.tree import Config, without_passwords
 
@@ -26,6 +27,19 @@ class Start:
     saves: int
     """How many checkpoints are due. If any is, one follows the last step, so that the run can be extended."""
     notes: list[str]
+
+
+def as_resumed(config: Config) -> Config:
+    """With `model.lora.experts=auto` turned off if the output's run has it off, as all of 0.1.0 do."""
+    lora = config.model.lora
+    if lora is None or lora.experts != "auto" or config.output is None:
+        return config
+    for folder in newest_first(Path(config.output, "checkpoints")):
+        with suppress(OSError, ValueError, LookupError, TypeError):  # `resume` names what is damaged.
+            if json.loads((folder / STATE).read_bytes())["identity"].get("model.lora.experts"):
+                break
+            return replace(config, model=replace(config.model, lora=replace(lora, experts=False)))
+    return config
 
 
 def resume(

@@ -26,6 +26,7 @@ from tests.training.checkpoints.helpers import (
     changed,
     crashed_copy,
     finish,
+    forge,
     run,
     weights,
 )
@@ -231,3 +232,24 @@ def test_the_reference_is_the_model_that_training_started_from(ranks, tmp_path, 
     first, second = (each["train/loss"] for each in read_metrics(tmp_path / "out"))
     assert first == pytest.approx(math.log(2), abs=1e-6)
     assert second < first - 1e-3
+
+
+def test_a_run_of_the_first_release_goes_on_without_the_experts_that_its_targets_now_name(
+    ranks, tmp_path, values
+):
+    source, lora = str(save_source(tmp_path / "in", "deepseek_v3")), {"targets": ["down_proj"]}
+    values = two_steps(values, tmp_path, path=source, lora=lora | {"experts": False})
+    finish(ranks(2), values)
+    assert not any(".experts" in name for name in weights(tmp_path / "out/final"))
+
+    old = crashed_copy(tmp_path / "out", tmp_path / "old", 1)
+    checkpoint = old / "checkpoints/step-000001"
+    state = json.loads((checkpoint / "state.json").read_text())
+    del state["identity"]["model.lora.experts"], state["model"]["lora"]["experts"]
+    forge(checkpoint, "state.json", json.dumps(state).encode())
+    assert weights(export(old, tmp_path / "exported")).keys() == weights(tmp_path / "out/final").keys()
+
+    values = changed(values, model={"lora": lora}, checkpoint={"resume": True}, output=old)
+    finish(ranks(2), values)
+    assert_same_weights(old / "final", tmp_path / "out/final", atol=1e-6)
+    assert "has finished its 2 steps" in ranks(2).run(run, values)[0]
