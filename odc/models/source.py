@@ -40,6 +40,7 @@ _HUB_FILES = [
     *TOKENIZER_FILES,
     "*processor_config.json",
     "LICENSE*",
+    "*.py",  # An export needs the code that its config's `auto_map` names.
     ADAPTER_CONFIG,
 ]
 
@@ -57,7 +58,7 @@ class ModelSource:
 
     @classmethod
     def from_path(cls, path: str) -> Self:
-        """A folder, or else a hub id, whose configs, tokenizer and safetensors files are downloaded."""
+        """A folder, or else a hub id, whose configs, tokenizer, code and safetensors files are downloaded."""
         folder = local_folder(path, "model.path", _HUB_FILES)
         if not (folder / "config.json").exists():
             remedy = "Name a Hugging Face model's folder."

@@ -92,11 +92,24 @@ def test_a_cached_hub_model_loads_offline(offline_cache):
 def test_only_what_training_reads_is_downloaded(tmp_path):
     (tmp_path / "config.json").write_text("{}")
     wanted = ["config.json", "model-00001-of-00002.safetensors", "tokenizer.model", "chat_template.jinja"]
-    others = ["pytorch_model.bin", "modeling.py", "onnx/model.onnx", "consolidated.safetensors"]
+    others = ["pytorch_model.bin", "onnx/model.onnx", "consolidated.safetensors"]
     with mock.patch("huggingface_hub.snapshot_download", return_value=tmp_path) as download:
         ModelSource.from_path("someone/tiny")
     patterns = download.call_args.kwargs["allow_patterns"]
     assert list(huggingface_hub.utils.filter_repo_objects(wanted + others, allow_patterns=patterns)) == wanted
+
+
+def test_a_hub_model_s_code_is_exported_and_not_run(tmp_path, monkeypatch):
+    def download(path, allow_patterns, tqdm_class):
+        for name in huggingface_hub.utils.filter_repo_objects(["modeling.py"], allow_patterns=allow_patterns):
+            (tmp_path / "in" / name).write_text("raise SystemExit")
+        return tmp_path / "in"
+
+    config = ModelSource.from_preset("tiny").config | {"auto_map": {"AutoModelForCausalLM": "modeling.Model"}}
+    materialize(ModelSource(config, None)).export(tmp_path / "in", torch.float32)
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    materialize(ModelSource.from_path("someone/tiny")).export(tmp_path / "out", torch.float32)
+    assert (tmp_path / "out/modeling.py").read_text() == "raise SystemExit"
 
 
 @pytest.mark.parametrize(("quiet_s", "shown"), [(3600, False), (0, True)])
