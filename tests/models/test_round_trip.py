@@ -186,6 +186,25 @@ def test_layouts_that_transformers_would_not_save_are_kept(tmp_path, name):
     torch.testing.assert_close(tensors_in(tmp_path / "out"), tensors_in(source), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("auto_class", [AutoModelForImageTextToText, AutoModelForCausalLM])
+@pytest.mark.parametrize("tied", [True, False])
+def test_the_source_s_class_decides_whether_the_head_is_tied(tmp_path, auto_class, tied):
+    """The whole model reads the top of its config, and the text model reads `text_config`."""
+    config = zoo.make_config("qwen3_5", tie_word_embeddings=not tied)
+    config.tie_word_embeddings = tied
+    reference = auto_class.from_config(copy.deepcopy(config))
+    config.architectures = [type(reference).__name__]
+    reference.save_pretrained(source := tmp_path / "in")
+    config.save_pretrained(source)
+    model = materialize(ModelSource.from_path(str(source)))
+    is_tied = reference.lm_head.weight is reference.get_input_embeddings().weight
+    assert (model.output_head().weight is model.network.get_input_embeddings().weight) == is_tied
+    model.export(tmp_path / "out", torch.float32)
+    torch.testing.assert_close(tensors_in(tmp_path / "out"), tensors_in(source), rtol=0, atol=0)
+    assert config_in(tmp_path / "out")["text_config"] == config_in(source)["text_config"]
+    assert config_in(tmp_path / "out")["tie_word_embeddings"] == tied
+
+
 def test_gemma4_loads_from_a_config_in_the_hub_s_spelling(tmp_path):
     reference = zoo.build("gemma4_text", head_dim=8).eval()
     reference.save_pretrained(tmp_path)

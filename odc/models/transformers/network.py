@@ -27,9 +27,9 @@ def read_config(values: dict[str, Any], trust_remote_code: bool) -> Any:
     refuse_quantised(values)
     model_type = values.get("model_type")
     if values.get("auto_map") and trust_remote_code and ORIGIN in values:
-        return AutoConfig.from_pretrained(values[ORIGIN], trust_remote_code=True)
+        return _tied_as_source(AutoConfig.from_pretrained(values[ORIGIN], trust_remote_code=True))
     if isinstance(model_type, str) and model_type in CONFIG_MAPPING:
-        return CONFIG_MAPPING[model_type].from_dict(copy.deepcopy(values))
+        return _tied_as_source(CONFIG_MAPPING[model_type].from_dict(copy.deepcopy(values)))
     if values.get("auto_map"):
         raise UsageError(
             f"model_type={model_type!r} needs the Python code that comes with the model. If you have read "
@@ -39,6 +39,23 @@ def read_config(values: dict[str, Any], trust_remote_code: bool) -> Any:
         f"The model's config has model_type={model_type!r}, which transformers does not know. "
         "Check it, or upgrade transformers."
     )
+
+
+def _tied_as_source(config: Any) -> Any:
+    """Make a text model that is built alone tie its head as the vision-language model around it does.
+
+    That may follow the top of the config, as Qwen3.5 does, or `text_config`, as Llama 4 does.
+    """
+    text = config.get_text_config()
+    whole_class = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(config), None)
+    built_class = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), whole_class)
+    saved_from = config.architectures or ()
+    differs = getattr(config, "tie_word_embeddings", False) != getattr(text, "tie_word_embeddings", False)
+    if differs and built_class is not whole_class and whole_class and built_class.__name__ not in saved_from:
+        with torch.device("meta"):
+            whole = whole_class(copy.deepcopy(config))
+        text.tie_word_embeddings = whole.get_output_embeddings().weight is whole.get_input_embeddings().weight
+    return config
 
 
 def build_network(config: Any, trust_remote_code: bool, attention: str | None) -> Any:
