@@ -15,7 +15,6 @@ MAX_BATCH = 2**22
 MAX_TOKENS = 2**40
 MAX_STEPS = 2**40
 MAX_STALENESS = 64
-MAX_RESTARTS = 10**6
 MAX_WHOLE_NUMBER = 2**64 - 1
 """For every option that has no lower limit of its own."""
 MAX_BUFFER_BYTES = 2**33

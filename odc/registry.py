@@ -15,6 +15,8 @@ from odc.errors import UsageError, suggest
 __all__ = ["Registry"]
 
 ENTRY_POINT_GROUP = "odc.plugins"
+_LATER_ENTRIES = {("optimizer", "muon"), ("transport", "nvshmem")}
+"""Built-in ones since the first release. A plugin may have had the name before, and so takes it over."""
 
 T = TypeVar("T")
 EntryType = TypeVar("EntryType", bound=type)
@@ -38,7 +40,8 @@ class Registry(Generic[T]):
                     f"The {self.kind} {name!r} must subclass {self._base.__name__} and have "
                     "@dataclass(frozen=True) below the line that registers it."
                 )
-            if taken := self._entries.get(name):
+            taken = self._entries.get(name)
+            if taken and not ((self.kind, name) in _LATER_ENTRIES and taken.__module__.startswith("odc.")):
                 raise UsageError(f"The {self.kind} {name!r} is already registered by {taken.__module__}.")
             self._entries[name] = cast(type[T], entry)
             return entry

@@ -65,7 +65,6 @@ def test_aliases_work_and_a_setting_changes_only_the_key_that_it_names(tmp_path)
     ("key", "limit"),
     [
         ("launch.ranks", 1024),
-        ("launch.max_restarts", 10**6),
         ("comm.accumulate.slot_bytes", 2**33),
         ("model.lora.rank", 2**14),
         ("train.steps", 2**40),

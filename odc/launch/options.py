@@ -23,7 +23,6 @@ class LaunchOptions:
 
     def __post_init__(self) -> None:
         check_limit("launch.ranks", self.ranks, limits.MAX_LOCAL_RANKS)
-        check_limit("launch.max_restarts", self.max_restarts, limits.MAX_RESTARTS)
 
 
 def default_ranks(device: object) -> int:

@@ -5,7 +5,9 @@ import json
 from pathlib import Path
 
 import pytest
+import torch
 
+from odc import UsageError
 from odc.balance import COST_MODELS, POLICIES
 from odc.comm import ACCUMULATORS, TRANSPORTS
 from odc.training import OPTIMIZERS, Config
@@ -61,3 +63,34 @@ def test_a_config_gives_and_takes_the_entries_that_it_names():
         assert getattr(dataclasses.replace(config, **{name: entry}), name) == entry
     arguments = [getattr(config, each.rstrip("=")) for each in RELEASED["calls"]["odc.training.Config"]]
     assert Config(*arguments).to_dict() == config.to_dict()
+
+
+def test_a_schedule_from_another_config_leaves_the_optimizer_alone():
+    config, other = (Config.from_dict({"optim": each}) for each in ({"type": "sgd"}, {"lr": 0.5}))
+    mixed = dataclasses.replace(config, schedule=other.schedule)
+    assert (mixed.optimizer, mixed.schedule.lr) == (config.optimizer, 0.5)
+
+
+class Floored(torch.optim.SGD):
+    def __init__(self, params, lr, min_lr=0.125):
+        super().__init__(params, lr)
+
+
+@pytest.mark.parametrize("given", [{"min_lr": 0.5}, {}])
+def test_an_optimizer_keeps_an_argument_whose_name_the_schedule_has_taken_since(given):
+    config = Config.from_dict({"optim": {"type": f"{__name__}.Floored", "warmup_ratio": 0.25} | given})
+    for each in (config, Config.from_dict(config.to_dict())):
+        assert (each.optimizer.options, each.optim.min_lr, each.optim.warmup_ratio) == (given, 0, 0.25)
+
+
+def test_a_plugin_keeps_a_name_that_is_built_in_since(monkeypatch):
+    @dataclasses.dataclass(frozen=True)
+    class Mine(OPTIMIZERS.entries()["sgd"]):
+        min_lr: float = 0.0
+
+    monkeypatch.setattr(OPTIMIZERS, "_entries", OPTIMIZERS.entries())
+    OPTIMIZERS.register("muon")(Mine)
+    assert Config.from_dict({"optim": {"type": "muon", "min_lr": 0.5}}).optimizer == Mine(min_lr=0.5)
+    for name in ("muon", "sgd"):
+        with pytest.raises(UsageError, match="already registered"):
+            OPTIMIZERS.register(name)(Mine)

@@ -32,9 +32,9 @@ class Entries:
         callbacks: Any = (), metrics: Any = None, profile: Any = None,
     ) -> None:  # fmt: skip
         keep = vars(self).update  # The dataclass is frozen.
-        keep(
-            model=model, data=data, objective=objective, train=train, optim=schedule or optim, balance=balance
-        )
+        if schedule is not None:
+            optim = schedule if optim is None else replace(schedule, type=optim.type)
+        keep(model=model, data=data, objective=objective, train=train, optim=optim, balance=balance)
         keep(
             sharding=sharding, comm=comm, checkpoint=checkpoint, launch=launch, plugins=plugins, output=output
         )

@@ -1,7 +1,10 @@
 """The config: one tree of typed sections that mirrors the YAML, and the checks that span sections."""
 
 import dataclasses
+import inspect
+import pkgutil
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, get_args
 
@@ -26,7 +29,8 @@ from odc.training.config.sections import (
 from odc.training.config.staleness import check_staleness
 from odc.training.config.text import RECORD_KEY
 from odc.training.metrics import MetricsOptions
-from odc.training.optim import OPTIMIZERS, OptimOptions
+from odc.training.optim import OptimOptions
+from odc.training.optimizers import OPTIMIZERS
 from odc.training.profiling import ProfileOptions
 
 DEMO: dict[str, dict[str, Any]] = {
@@ -44,6 +48,8 @@ _TYPED: dict[str, tuple[Registry[Any], str]] = {
     "sharding": (SHARDINGS, "full"),
 }
 """The sections whose `type` names an entry, and its default. Keys that the section lacks are the entry's."""
+_LATER_KEYS = {"warmup_ratio", "min_lr", "decay_ratio", "share_prefixes"}
+"""Those sections' keys since the first release. A user's entry that has an option of that name keeps it."""
 
 
 @dataclass(frozen=True, init=False)
@@ -124,7 +130,7 @@ def _keys_of(name: str, section: Any) -> dict[str, Any]:
 def _read(name: str, kind: Any, keys: dict[str, Any]) -> Any:
     if name in _TYPED:
         (registry, default), has_own_keys = _TYPED[name], dataclasses.is_dataclass(kind)
-        own = {field.name for field in option_fields(kind)} - {"type"} if has_own_keys else set()
+        own = _own_keys(kind, registry, keys.get("type", default)) if has_own_keys else []
         options = {"type": default} | {key: value for key, value in keys.items() if key not in own}
         entry = registry.create(options, name, siblings=kind if has_own_keys else None)
         if not has_own_keys:
@@ -143,8 +149,19 @@ def _written(name: str, section: Any) -> Any:
         return dataclasses.asdict(section)
     if isinstance(section, Objective | Sharding):
         return _TYPED[name][0].describe(section)
-    own = {key: value for key, value in dataclasses.asdict(section).items() if key != "type"}
-    return _TYPED[name][0].describe(section.type) | own
+    registry, values = _TYPED[name][0], dataclasses.asdict(section)
+    entry = registry.describe(section.type)
+    return entry | {key: values[key] for key in _own_keys(section, registry, entry["type"])}
+
+
+def _own_keys(section: Any, registry: Registry[Any], entry: object) -> list[str]:
+    """The keys that a section does not pass on to its entry, which is a name or an import path."""
+    taken = {"type"}
+    with suppress(ImportError, AttributeError, KeyError, TypeError, ValueError):  # `create` explains.
+        is_path = registry is OPTIMIZERS and not {".", ":"}.isdisjoint(str(entry))
+        cls = pkgutil.resolve_name(str(entry)) if is_path else registry.entries()[str(entry)]
+        taken |= _LATER_KEYS.intersection(inspect.signature(cls).parameters)
+    return [field.name for field in option_fields(section) if field.name not in taken]
 
 
 def _is_demo(model: ModelOptions, data: DataOptions) -> bool:
