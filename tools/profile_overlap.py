@@ -18,7 +18,8 @@ import torch.distributed as dist
 import typer
 from torch.profiler import ProfilerActivity, profile
 
-from odc.launch.rendezvous import find_launcher, join
+from odc.launch.launchers import find_launcher
+from odc.launch.rendezvous import join
 from odc.launch.world import World
 from odc.training import Config
 from odc.training.config.text import read_arguments

@@ -41,7 +41,8 @@ def doctor(
 
     from odc.comm import TRANSPORTS
     from odc.comm.net.inventory import inventory, summarize
-    from odc.launch.rendezvous import find_launcher, join
+    from odc.launch.launchers import find_launcher
+    from odc.launch.rendezvous import join
     from odc.launch.world import World
 
     names = transports or [name for name in TRANSPORTS.entries() if name != "collective"]

@@ -14,9 +14,7 @@ import torch.distributed as dist
 from odc.comm.cuda import QUEUES_VARIABLE, queues_for
 from odc.comm.net import interface, mpi
 from odc.errors import CommError, OdcError, UsageError
-from odc.launch.launchers import find_launcher, rank_and_size
-
-__all__ = ["LOOPBACK", "TIMEOUT", "find_launcher", "join", "serve_store", "store_on"]
+from odc.launch.launchers import rank_and_size
 
 TIMEOUT = timedelta(minutes=30)
 LOOPBACK = interface.LOOPBACK.address

@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from odc.training.callbacks import CALLBACKS, Callback, Request, Run
     from odc.training.config.tree import Config
     from odc.training.metrics import StepResult
-    from odc.training.optim import OPTIMIZERS, Optimizer
+    from odc.training.optimizers import OPTIMIZERS, Optimizer
     from odc.training.run import train
 
 __all__ = [
@@ -27,7 +27,7 @@ __all__ = [
 
 _MODULES = {
     **dict.fromkeys(["CALLBACKS", "Callback", "Request", "Run"], "callbacks"),
-    **dict.fromkeys(["OPTIMIZERS", "Optimizer"], "optim"),
+    **dict.fromkeys(["OPTIMIZERS", "Optimizer"], "optimizers"),
     "Config": "config.tree",
     "StepResult": "metrics",
     "train": "run",

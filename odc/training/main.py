@@ -18,7 +18,8 @@ from odc.launch.options import LaunchOptions, default_ranks
 from odc.launch.terminal import drop_unwritable_output
 from odc.registry import validate
 from odc.training.compare.study import Study
-from odc.training.config.text import read_arguments, to_yaml
+from odc.training.config.text import read_arguments
+from odc.yaml_text import to_yaml
 
 
 def launch(arguments: Sequence[str], dry_run: bool = False, study: Study | None = None) -> int:

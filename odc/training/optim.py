@@ -17,9 +17,7 @@ from odc.models import LanguageModel
 from odc.models.weights.shards import shards_of
 from odc.sharding.fsdp2 import local_shard
 from odc.training.local_shards import Groups
-from odc.training.optimizers import OPTIMIZERS, NonNegative, Optimizer
-
-__all__ = ["OPTIMIZERS", "OptimOptions", "Optimizer", "first_non_finite", "local_gradients"]
+from odc.training.optimizers import NonNegative, Optimizer
 
 
 @dataclass(frozen=True)

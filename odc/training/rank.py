@@ -25,11 +25,12 @@ from odc.training.agreement import check_settings
 from odc.training.checkpoints.resuming import as_resumed
 from odc.training.compare.study import Study
 from odc.training.compare.turns import configs_of, run_study
-from odc.training.config.text import read_arguments, to_yaml
+from odc.training.config.text import read_arguments
 from odc.training.config.tree import Config, without_passwords
 from odc.training.inputs import check_longest, load_inputs, may_share
 from odc.training.records.output import check_output
 from odc.training.run import check_instruments, run_job
+from odc.yaml_text import to_yaml
 
 _LAST_WAIT = timedelta(seconds=60)
 

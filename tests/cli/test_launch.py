@@ -17,8 +17,9 @@ import transformers
 
 from odc.comm.cuda import QUEUES_VARIABLE, queues_for
 from odc.launch import rendezvous
+from odc.launch.launchers import find_launcher
 from odc.launch.options import count_gpus, default_ranks
-from odc.launch.rendezvous import find_launcher, first_host
+from odc.launch.rendezvous import first_host
 from tests.training.reference import (
     assert_same_update,
     make_rows,

@@ -14,7 +14,7 @@ from odc.training import Config
 MODULES = [
     "odc",
     *(f"odc.{name}" for name in ("balance", "cli", "comm", "data", "errors", "models", "objectives")),
-    *(f"odc.{name}" for name in ("registry", "sharding", "testing", "training")),
+    *(f"odc.{name}" for name in ("registry", "schedule", "sharding", "testing", "training")),
     "odc.balance.conformance",
     "odc.comm.conformance",
 ]

@@ -8,11 +8,12 @@ from odc import UsageError
 from odc.balance import POLICIES
 from odc.launch.attempts import Job
 from odc.training import Config
-from odc.training.config.text import read_arguments, to_yaml
+from odc.training.config.text import read_arguments
 from odc.training.inputs import load_inputs
 from odc.training.memory_budget import DeviceSettings
 from odc.training.optim import OptimOptions
 from odc.training.records.output import check_output
+from odc.yaml_text import to_yaml
 from tests.training.reference import make_rows, write_rows
 
 NAMED = ["model.preset=tiny", "data.path=rows.jsonl"]

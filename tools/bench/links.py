@@ -23,7 +23,8 @@ from odc.balance import COST_MODELS, DISTRIBUTIONS, POLICIES, Workload, make_pla
 from odc.balance.simulate.links import Cluster, Link, Scheme, estimate
 from odc.cli.cluster import size_of, work_of
 from odc.comm import Connection, Shards
-from odc.launch.rendezvous import find_launcher, join
+from odc.launch.launchers import find_launcher
+from odc.launch.rendezvous import join
 from odc.models import ModelSource, pack
 from tools.hosts import own_traffic
 

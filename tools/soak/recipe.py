@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from odc.training.config.text import to_yaml
+from odc.yaml_text import to_yaml
 
 _ROWS, _VOCABULARY = 4000, 256
 _LONGEST = 48

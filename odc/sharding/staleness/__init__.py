@@ -5,6 +5,6 @@ microbatches, and a second thread on each rank does all that ends a synchronous 
 updates the shards, and publishes them. So only those threads ever meet. docs/staleness.md has the protocol.
 """
 
-from odc.sharding.staleness.engine import StaleEngine, attach_stale
+# ruff: noqa: F401  (for the rest of ODC: this package is not a public path)
 
-__all__ = ["StaleEngine", "attach_stale"]
+from odc.sharding.staleness.engine import StaleEngine, attach_stale

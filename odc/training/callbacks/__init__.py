@@ -1,6 +1,6 @@
 """Callbacks: what rank 0 does besides training, such as logging and early stopping."""
 
-from odc.training.callbacks import early_stopping, files, trackers  # noqa: F401  (they register entries)
-from odc.training.callbacks.base import CALLBACKS, Callback, Request, Run
+# ruff: noqa: F401  (for the rest of ODC: this package is not a public path)
 
-__all__ = ["CALLBACKS", "Callback", "Request", "Run"]
+from odc.training.callbacks import early_stopping, files, trackers  # They register entries.
+from odc.training.callbacks.base import CALLBACKS, Callback, Request, Run

@@ -8,9 +8,7 @@ from typing import Any
 
 from odc.errors import UsageError
 from odc.limits import MAX_NESTING
-from odc.yaml_text import MAX_CHARACTERS, parse_yaml, to_yaml
-
-__all__ = ["RECORD_KEY", "read_arguments", "to_yaml", "with_settings"]
+from odc.yaml_text import MAX_CHARACTERS, parse_yaml
 
 RECORD_KEY = "resolved"
 """Under it, a run's config.yaml records what each `auto` became. Checking a config passes over it."""

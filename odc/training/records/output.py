@@ -13,8 +13,8 @@ from odc.errors import OdcError, UsageError
 from odc.launch.attempts import Job
 from odc.launch.terminal import warn
 from odc.training.checkpoints.final import inspect_final, keep_aside, record_of
-from odc.training.config.text import to_yaml
 from odc.training.records.files import replace_folder, replace_text, restore_folder
+from odc.yaml_text import to_yaml
 
 _RECORD, _LOCK = "run.json", ".lock"
 _CONTENTS = ("config.yaml", "metrics.jsonl", "trace.json", "tensorboard", "checkpoints", "final", _RECORD)
