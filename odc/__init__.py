@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from odc.sharding import Engine, attach
 
 __all__ = ["CommError", "Engine", "OdcError", "Scheduler", "UsageError", "attach"]
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 
 def __getattr__(name: str) -> Any:
