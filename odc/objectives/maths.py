@@ -19,6 +19,13 @@ from odc.objectives.rewards import REWARDS, Answer, Reward
 
 _NEGATIVE_AMOUNT = re.compile(r"-\$(?=\d)")  # math-verify would take the sign for LaTeX's.
 _ANSWER = re.compile("answer", re.IGNORECASE)  # math-verify would take the number after it, and not the last.
+# math-verify finds no number after a plus sign.
+_PLUS_SIGN = re.compile(r"(^\s*|(?<!\S)[^\W\d_]{2,}:?\s+)\+(?=\d)")
+# Text with a number in it is no unit. math-verify would drop the "or 6" of a hedge, and keep the unit after a
+# bold number.
+_TEXT_WITH_NUMBER = re.compile(
+    r"\\(?:text|textbf|mathbf|mathrm|mbox)\{(?=[^{}]*?(?<![\w^])(?<!\^-)\d)([^{}]*)\}"
+)
 _WORD = re.compile(r"(?<!\S)[^\W\d_]{2,}(?=[,.:]?(?:\s|$))")
 _MOST_WORDS = 10  # A ground truth with more is an explanation, which no answer would repeat to the letter.
 _MOST_CHARACTERS = 10_000  # Of a list of accepted answers.
@@ -112,7 +119,8 @@ def _equals(text: str, expected: str) -> bool:
     if marked and matches(_as_latex(marked)):
         return True
     # A Markdown heading starts with #### too, so a line without a result does not count as a mark.
-    given = _parsed(marked.partition(" ")[0]) or _parsed(marked) or _parsed(_ANSWER.sub("result", text))
+    prose = _PLUS_SIGN.sub(r"\1", _ANSWER.sub("result", text))
+    given = _parsed(marked.partition(" ")[0]) or _parsed(marked) or _parsed(prose)
     return matches(given or [(marked or text).strip()])
 
 
@@ -127,7 +135,7 @@ def _parsed(text: str) -> list[Any]:
     # It would warn that it has no time limit. The caller keeps one.
     logging.getLogger("math_verify").setLevel(logging.ERROR)
     text = _NEGATIVE_AMOUNT.sub("-", text.replace("\N{MINUS SIGN}", "-").replace("{,}", ""))
-    parsed: list[Any] = parse(text, parsing_timeout=None)
+    parsed: list[Any] = parse(_TEXT_WITH_NUMBER.sub(r"\1", text), parsing_timeout=None)
     return parsed
 
 

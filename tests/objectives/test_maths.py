@@ -36,6 +36,11 @@ RIGHT = [
     ("\\boxed{5\\text{ m}}", "5"),
     ("9", "9 \\text{ cm}^2"),
     ("To answer this, start from the 16 eggs. She sells 9, and makes $18.", "18"),
+    ("\\boxed{\\mathbf{60}\\,\\text{km/h}}", "60"),
+    ("\\boxed{5\\text{ m^2}}", "5"),
+    ("+0", 0),
+    ("It goes from 3 to +5.", "5"),
+    ("\\boxed{a + xy +5}", "5 + a + xy"),
     *((f"#### {each}", each) for each in ("2\\sqrt{3}", "3\\pi", "(1, 2)", "10:30")),
 ]
 WRONG = [
@@ -54,6 +59,9 @@ WRONG = [
     ("\\boxed{2\\sqrt{3}}", "2"),
     ("\\boxed{2x}", "2"),
     ("\\boxed{2 or 3}", "2"),
+    ("\\boxed{5\\text{ or 6}}", "5"),
+    ("\\boxed{5 \\text{ (or maybe 6)}}", "5"),
+    ("3 +5", "5"),
     ("\\boxed{}", "0"),
     ("\\boxed{2\\frac{1}{2}}", "10.5"),
     ("\\boxed{5!}", "5"),
