@@ -14,6 +14,7 @@ from typer.testing import CliRunner
 from odc.cli import app
 from odc.errors import UsageError
 from odc.models import Lora, ModelSource, pack
+from odc.models.transformers.network import drop_towers
 from odc.models.weights import exporting
 from tests.models.helpers import (
     CONFIGS,
@@ -126,6 +127,33 @@ def test_a_vision_tower_takes_no_memory_and_keeps_its_bits(tmp_path, monkeypatch
     torch.testing.assert_close(after, expected, rtol=0, atol=0)
     assert sum(model.source.tensor_bytes(torch.bfloat16)) == sum(each.nbytes for each in after.values())
     assert load_as_source(tmp_path / "out", source).config.text_config.dtype == torch.float32
+
+
+def multimodal_gemma4():
+    tower = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = AutoConfig.for_model(
+        "gemma4",
+        text_config=copy.deepcopy(zoo.ARCHITECTURES["gemma4_text"][1]),
+        vision_config=tower | {"intermediate_size": 16, "position_embedding_size": 16},
+        audio_config=tower | {"output_proj_dims": 16},
+    )
+    return AutoModelForImageTextToText.from_config(config)
+
+
+def test_gemma4_s_projectors_keep_their_bits(tmp_path):
+    multimodal_gemma4().save_pretrained(tmp_path / "in")
+    model = materialize(ModelSource.from_path(str(tmp_path / "in")))
+    model.export(tmp_path / "out", torch.bfloat16)
+    before, after = tensors_in(tmp_path / "in"), tensors_in(tmp_path / "out")
+    assert all(torch.equal(after[key], each) for key, each in before.items() if "language_model" not in key)
+    # A checkpoint of release 0.1.0 holds it under this name, and opens only if that is passed over.
+    assert model.transformers_names().is_in_tower("network.model.embed_audio.embedding_projection.weight")
+
+
+def test_a_projector_that_also_embeds_tokens_is_built():
+    network = multimodal_gemma4()
+    network.model.embed_audio.embedding = torch.nn.Embedding(4, 16)  # As in Gemma 3n, which needs timm.
+    assert set(drop_towers(network)) == {"vision_tower", "audio_tower", "embed_vision"}
 
 
 def strip_prefix(tensors):

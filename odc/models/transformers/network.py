@@ -102,11 +102,18 @@ def drop_towers(network: Any) -> tuple[str, ...]:
     embedding, towers = network.get_input_embeddings(), []
     for parent in [each for each in network.modules() if embedding in each.modules()]:
         for name, child in list(parent.named_children()):
-            is_tower = isinstance(child, PreTrainedModel) or name == "multi_modal_projector"
+            is_tower = isinstance(child, PreTrainedModel) or _is_projector(name, child)
             if is_tower and embedding not in child.modules():
                 setattr(parent, name, None)
                 towers.append(name)
     return tuple(towers)
+
+
+def _is_projector(name: str, module: nn.Module) -> bool:
+    """Gemma 3n's `embed_vision` and `embed_audio` also embed tokens, so its text passes through them."""
+    if name in ("embed_vision", "embed_audio"):
+        return not any(isinstance(each, nn.Embedding) for each in module.modules())
+    return name == "multi_modal_projector"
 
 
 def expert_stacks(module: nn.Module, prefix: str = "") -> dict[str, nn.Parameter]:
