@@ -23,11 +23,12 @@ CAP, CUDA = 8192, torch.device("cuda", 0)
     [
         ([130, 9, 1, 7], [0] * 4, [147]),
         ([130, 130], [900, 1500], [2660, 2660]),
-        ([150, 5, 3, 8, 1, 6, 2, 4], [0, 120, 125, 60, 129, 0, 128, 130], [471, 271, 450, 260]),
+        ([150, 5, 3, 8, 1, 6, 2, 4], [0, 120, 125, 60, 129, 0, 128, 130], [871, 871]),
+        ([150, 5, 3, 8, 1, 6], [0, 1200, 1250, 600, 1290, 0], [3216, 7, 3058, 1290]),
     ],
-    ids=["whole", "split", "tree"],
+    ids=["whole", "split", "small tree", "tree"],
 )
-def test_only_trees_are_cut_and_their_pieces_add_up_to_attention(monkeypatch, spans, contexts, key_rows):
+def test_only_large_trees_are_cut_and_their_pieces_add_up(monkeypatch, spans, contexts, key_rows):
     calls = []
     monkeypatch.setattr(cudnn, "can_run", lambda *_: True)
     monkeypatch.setattr(cudnn, "run", lambda *args: (calls.append(args[1]), in_place_of_cudnn(*args)))

@@ -20,7 +20,7 @@ from odc.kernels.transfer import send
 
 SEGMENT_BOUNDS = (1, 8, 64)
 """The usual numbers of segments that plans are made for. Beyond them, the bounds are powers of 4."""
-_LEAST_TOKEN_BOUND = 4096
+LEAST_TOKEN_BOUND = 4096
 _LARGEST_HEAD = {9: 256, 10: 128}
 """For each major compute capability."""
 _REQUIREMENT = "nvidia-cudnn-frontend==1.27.*"
@@ -90,7 +90,7 @@ def run(tensors: list[torch.Tensor], call: Call, scale: float) -> None:
 
 def least_tokens_of_plans(most: int) -> list[int]:
     """For each bound that up to `most` tokens can need, a small number of tokens that takes it."""
-    bounds = (_LEAST_TOKEN_BOUND << n for n in range(most.bit_length()))
+    bounds = (LEAST_TOKEN_BOUND << n for n in range(most.bit_length()))
     return [min(bound // 2 + 1, most) for bound in bounds if bound <= _token_bound(most)]
 
 
@@ -100,7 +100,7 @@ def workspace_bytes(keys: int, query_width: int) -> int:
 
 
 def _token_bound(tokens: int) -> int:
-    return max(1 << (tokens - 1).bit_length(), _LEAST_TOKEN_BOUND)
+    return max(1 << (tokens - 1).bit_length(), LEAST_TOKEN_BOUND)
 
 
 def _shape_of(query: torch.Tensor, key: torch.Tensor, call: Call, backward: bool) -> _Shape:

@@ -47,6 +47,7 @@ def pieces_of(call: Call, keys_for_a_query: int) -> list[Piece]:
     """Whole samples are never cut. Where heads share their keys, neither are a split sample's two spans."""
     starts, queries = call.key_starts, call.query_starts[-1]
     room = max(queries, 1 << ((keys_for_a_query * queries).bit_length() - 1))
+    room = max(room, cudnn.LEAST_TOKEN_BOUND)  # Smaller pieces would take more calls, and no less memory.
     most = max(room, min(keys_for_a_query, 2) * max(stop - start for start, stop in pairwise(starts)))
     cuts = [0]
     for number, keys in enumerate(call.keys):
