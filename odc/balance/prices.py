@@ -20,7 +20,7 @@ _OVERHEAD_TOKENS = 1280
 _QUEUEING_S = 0.014
 """What a host takes to queue a layer of a shared microbatch, forward and backward, beyond that overhead."""
 
-_SHARING_FACTOR = 1.3
+_SHARING_FACTOR = 1.5
 """A host takes about this many times as long for a shared microbatch as for one of whole samples."""
 _USUAL_OVER_QUICKEST = 1.4
 """At a host's pace, a step exceeds the quickest microbatch by its own work, and by the slowest host's lag."""
