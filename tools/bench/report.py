@@ -60,7 +60,9 @@ def summarize(settings: Settings, case: Case, measured: Record) -> Record:
     for (variant, result), predicted, ideal in zip(pairs, simulated, ideals, strict=True):
         seconds = [repeat["seconds"] for repeat in result["repeats"]]
         speedup = spread(r["seconds"] / ours for r, ours in zip(results[0]["repeats"], seconds, strict=True))
-        expected = _duration(simulated[0]) / _duration(predicted)
+        # Each trainer measures prices of its own, and durations at different prices do not compare.
+        baseline = _simulate(settings, case, case.variants[0], result["prices"], speeds)
+        expected = _duration(baseline) / _duration(predicted)
         timelines = _timelines(result, settings.ranks)
         result |= {
             "name": variant.name,
