@@ -70,9 +70,9 @@ class Registry(Generic[T]):
         name = options.pop("type", None)
         if not isinstance(name, str):
             raise UsageError(f"{prefix}`type` must name the {self.kind}. {suggest('', self.entries())}")
-        if name not in self._entries and name not in self.entries():
+        if (entry := find_entry(self, name)) is None:
             raise UsageError(f"{prefix}unknown {self.kind} {name!r}. {suggest(name, self._entries)}")
-        return validate(self._entries[name], options, where or name, siblings)
+        return validate(entry, options, where or name, siblings)
 
     def describe(self, entry: T) -> dict[str, Any]:
         """The inverse of `create`: `{"type": name, **options}`.
@@ -86,6 +86,13 @@ class Registry(Generic[T]):
         fields = option_fields(entry) if dataclasses.is_dataclass(kind) else []
         options = {field.name: getattr(entry, field.name) for field in fields}
         return {"type": next(names, f"{kind.__module__}.{kind.__qualname__}"), **options}
+
+
+def find_entry(registry: Registry[T], name: str) -> type[T] | None:
+    """Installed plugins are imported only if one may have that name."""
+    if name not in registry._entries or (registry.kind, name) in _LATER_ENTRIES:
+        _load_entry_points()
+    return registry._entries.get(name)
 
 
 def option_fields(entry: Any) -> list[dataclasses.Field[Any]]:

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -94,3 +95,11 @@ def test_a_plugin_keeps_a_name_that_is_built_in_since(monkeypatch):
     for name in ("muon", "sgd"):
         with pytest.raises(UsageError, match="already registered"):
             OPTIMIZERS.register(name)(Mine)
+
+
+def test_installed_plugins_are_imported_only_for_a_name_that_may_be_theirs(monkeypatch):
+    monkeypatch.setattr("odc.registry._load_entry_points", load := mock.Mock())
+    Config.from_dict({}).to_dict()
+    load.assert_not_called()
+    Config.from_dict({"optim": "muon"})
+    load.assert_called()

@@ -13,7 +13,7 @@ from odc.data import DataOptions
 from odc.errors import UsageError, hide_passwords, suggest
 from odc.launch.options import LaunchOptions
 from odc.objectives import OBJECTIVES, Objective
-from odc.registry import Registry, load_plugins, option_fields, validate
+from odc.registry import Registry, find_entry, load_plugins, option_fields, validate
 from odc.sharding import SHARDINGS, Sharding
 from odc.sharding.engine import check_compatible
 from odc.torch_private import tree_map_only
@@ -156,10 +156,10 @@ def _written(name: str, section: Any) -> Any:
 
 def _own_keys(section: Any, registry: Registry[Any], entry: object) -> list[str]:
     """The keys that a section does not pass on to its entry, which is a name or an import path."""
-    taken = {"type"}
-    with suppress(ImportError, AttributeError, KeyError, TypeError, ValueError):  # `create` explains.
-        is_path = registry is OPTIMIZERS and not {".", ":"}.isdisjoint(str(entry))
-        cls = pkgutil.resolve_name(str(entry)) if is_path else registry.entries()[str(entry)]
+    name, taken = str(entry), {"type"}
+    is_path = registry is OPTIMIZERS and ("." in name or ":" in name)
+    with suppress(ImportError, AttributeError, TypeError, ValueError):  # `create` names the mistake.
+        cls: Any = pkgutil.resolve_name(name) if is_path else find_entry(registry, name)
         taken |= _LATER_KEYS.intersection(inspect.signature(cls).parameters)
     return [field.name for field in option_fields(section) if field.name not in taken]
 
