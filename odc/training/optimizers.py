@@ -49,12 +49,16 @@ class Optimizer(ABC):
         return 0
 
 
+def is_import_path(name: str) -> bool:
+    return "." in name or ":" in name
+
+
 class _Optimizers(Registry[Optimizer]):
     """Besides a registered name, `type` may be the import path of an optimizer class."""
 
     def create(self, choice: Any, where: str = "", siblings: type | None = None) -> Optimizer:
         path = choice.get("type") if isinstance(choice, Mapping) else None
-        if not (isinstance(path, str) and ("." in path or ":" in path)):
+        if not (isinstance(path, str) and is_import_path(path)):
             return super().create(choice, where, siblings)
         imported = Imported(path, {key: value for key, value in choice.items() if key != "type"})
         # To fail now, if at all.

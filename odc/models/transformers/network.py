@@ -47,15 +47,20 @@ def _tied_as_source(config: Any) -> Any:
     That may follow the top of the config, as Qwen3.5 does, or `text_config`, as Llama 4 does.
     """
     text = config.get_text_config()
-    whole_class = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(config), None)
-    built_class = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), whole_class)
-    saved_from = config.architectures or ()
     differs = getattr(config, "tie_word_embeddings", False) != getattr(text, "tie_word_embeddings", False)
-    if differs and built_class is not whole_class and whole_class and built_class.__name__ not in saved_from:
-        with torch.device("meta"):
-            whole = whole_class(copy.deepcopy(config))
+    built = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+    if differs and built and (whole := model_around(built, config)) is not None:
         text.tie_word_embeddings = whole.get_output_embeddings().weight is whole.get_input_embeddings().weight
     return config
+
+
+def model_around(built: type, config: Any) -> Any:
+    """The vision-language model on the meta device, if the source is one and `built` only its text model."""
+    whole_class = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(config), None)
+    if whole_class is None or built.__name__ in (whole_class.__name__, *(config.architectures or ())):
+        return None
+    with torch.device("meta"):
+        return whole_class(copy.deepcopy(config))
 
 
 def build_network(config: Any, trust_remote_code: bool, attention: str | None) -> Any:

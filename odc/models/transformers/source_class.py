@@ -4,12 +4,10 @@ It is usually the class that trains. But of some vision-language models, such as
 the text model as a class of its own, in which the same parameters have other names.
 """
 
-import copy
 import inspect
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import nn
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 from transformers.core_model_loading import revert_weight_conversion
@@ -17,7 +15,7 @@ from transformers.pytorch_utils import Conv1D
 
 from odc.models.lora import Site
 from odc.models.names import Names
-from odc.models.transformers.network import HeadTap, drop_towers, expert_stacks
+from odc.models.transformers.network import HeadTap, drop_towers, expert_stacks, model_around
 from odc.models.transformers.weights import ConvertedFolder
 from odc.models.weights.exporting import Tensors
 from odc.models.weights.loading import Header
@@ -38,13 +36,8 @@ class SourceClass:
         self._adopted: ConvertedFolder | None = None
         self._moved: dict[str, str] = {}
         towers = network.towers
-        whole_class = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(config), None)
-        if whole_class and type(network).__name__ not in (
-            whole_class.__name__,
-            *(config.architectures or ()),
-        ):
-            with torch.device("meta"):
-                self._whole = whole = whole_class(copy.deepcopy(config))
+        if (whole := model_around(type(network), config)) is not None:
+            self._whole = whole
             towers = drop_towers(whole)
             self._moved = {
                 _text_model_path(network): _text_model_path(whole),
@@ -55,7 +48,8 @@ class SourceClass:
         ends = {embedding: embedding} | ({f"{tap.path}.weight": embedding} if tap.tied else {}) | head
         self._tie = (self._name_of(f"{tap.path}.weight"), self._name_of(embedding)) if tap.tied else None
         self._state = self._renamed(network.state_dict())
-        has_no_causal_class = whole_class and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING
+        has_whole_class = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(config), None) is not None
+        has_no_causal_class = has_whole_class and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING
         self.names = Names(
             {PREFIX + name: [self._name_of(name)] for name, _ in network.named_parameters()},
             {self._name_of(name): PREFIX + ours for name, ours in ends.items()},

@@ -30,7 +30,7 @@ from odc.training.config.staleness import check_staleness
 from odc.training.config.text import RECORD_KEY
 from odc.training.metrics import MetricsOptions
 from odc.training.optim import OptimOptions
-from odc.training.optimizers import OPTIMIZERS
+from odc.training.optimizers import OPTIMIZERS, is_import_path
 from odc.training.profiling import ProfileOptions
 
 DEMO: dict[str, dict[str, Any]] = {
@@ -157,7 +157,7 @@ def _written(name: str, section: Any) -> Any:
 def _own_keys(section: Any, registry: Registry[Any], entry: object) -> list[str]:
     """The keys that a section does not pass on to its entry, which is a name or an import path."""
     name, taken = str(entry), {"type"}
-    is_path = registry is OPTIMIZERS and ("." in name or ":" in name)
+    is_path = registry is OPTIMIZERS and is_import_path(name)
     with suppress(ImportError, AttributeError, TypeError, ValueError):  # `create` names the mistake.
         cls: Any = pkgutil.resolve_name(name) if is_path else find_entry(registry, name)
         taken |= _LATER_KEYS.intersection(inspect.signature(cls).parameters)
