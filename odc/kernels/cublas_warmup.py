@@ -15,7 +15,7 @@ import torch
 from odc.torch_private import TorchDispatchMode
 
 _PRODUCTS = (torch.ops.aten.mm, torch.ops.aten.addmm, torch.ops.aten.addmm_)
-BATCHED_PRODUCTS = (torch.ops.aten.bmm, torch.ops.aten.baddbmm)
+BATCHED_PRODUCTS = (torch.ops.aten.bmm,)
 _SPACING = 128  # Each size is smaller than the last by at most one part in this.
 # Up to about here, some kernels serve only a narrow band of sizes. Tiles come in multiples of 8 rows.
 _DENSE_ROWS, _DENSE_STEP = 8192, 7

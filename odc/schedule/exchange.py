@@ -135,7 +135,7 @@ class Contexts:
     def __init__(self, spans: Sequence[TokenSpan], rank: int) -> None:
         self.spans, self._rank = spans, rank
         self._routes: dict[int | None, Route] = {}
-        self._states = States(spans, rank)
+        self._states: States | None = None
 
     def attend(
         self, kernel: Kernel, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor
@@ -155,6 +155,7 @@ class Contexts:
 
         if isinstance(kernel, Convolution):
             return convolve(kernel, inputs[0], self._route(kernel.window, inputs[0].device), trader)
+        self._states = self._states or States(self.spans, self._rank, inputs[0].device)
         return self._states.run(kernel, inputs, trader)
 
     def _route(self, window: int | None, device: torch.device) -> Route:

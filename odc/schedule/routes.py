@@ -75,10 +75,9 @@ class Lineage(NamedTuple):
     """How one rank runs a recurrence, in which a whole span travels as one row. Spans go by their indices."""
 
     own: list[int]
-    ancestors: list[int]
-    """The spans that any of `own` goes on from, directly or not, each after its parent."""
     sent: list[int]
     arriving: list[int]
+    """The peers' spans that any of `own` goes on from, directly or not."""
     forward: Trade
     backward: Trade
 
@@ -165,7 +164,6 @@ def lineage_of(spans: Sequence[TokenSpan], rank: int) -> Lineage:
     )
     return Lineage(
         own=[index for index, span in enumerate(spans) if span.rank == rank],
-        ancestors=sorted(ancestors[rank]),
         sent=[index for owner, _, index in travelling if owner == rank],
         arriving=[index for _, reader, index in travelling if reader == rank],
         forward=Trade.of(Counter((owner, reader) for owner, reader, _ in travelling), rank),

@@ -1,20 +1,20 @@
 """Carries a Gated DeltaNet layer across the cuts between spans, whether or not they are on one rank.
 
 The convolution gets the last few tokens before each span, as attention with a short window would. For the
-recurrence, all spans first run at once. A rank then gets the transitions of the spans before its own, and
-chains them into the states that its spans start from. Each is one exchange, whatever the number of ranks.
+recurrence, a rank gets the transitions of the spans before its own. See [Note: spans of a recurrence run at
+once]. Each is one exchange, whatever the number of ranks.
 """
 
 from collections.abc import Callable, Sequence
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch.autograd.function import once_differentiable
 
-from odc.kernels.recurrent import Convolution, DeltaRule, state_after
+from odc.kernels.chaining import Chain, Swap, run_chained
+from odc.kernels.recurrent import Convolution, DeltaRule
 from odc.kernels.rows import RowSums
 from odc.kernels.transfer import send
 from odc.schedule.routes import Lineage, Route, TokenSpan, Trade, lineage_of
@@ -28,10 +28,9 @@ def convolve(convolution: Convolution, rows: torch.Tensor, route: Route, trader:
     picks, places = _tail_rows(
         forward.outgoing, forward.result, lengths, route.keys.lengths, convolution.window, rows.device
     )
-    outgoing, own = rows.index_select(0, picks).tensor_split([forward.outgoing.rows])
-    arrived = _Traded.apply(outgoing, trader, forward.trade, route.backward.trade)
-    table = torch.cat([rows.new_zeros(1, rows.shape[1]), own, arrived])
-    return convolution(rows, lengths, table.index_select(0, places).unflatten(0, (len(lengths), -1)))
+    swap = _swap(trader, forward.trade, route.backward.trade)
+    rows, tails = _WithTails.apply(rows, picks, places, forward.outgoing.rows, swap)
+    return convolution(rows, lengths, tails.unflatten(0, (len(lengths), -1)))
 
 
 @lru_cache(maxsize=2)  # Every layer of a microbatch has the same.
@@ -63,55 +62,55 @@ def _sources(copies: RowSums) -> np.ndarray:
     )
 
 
+def _chain_of(spans: Sequence[TokenSpan], lineage: Lineage, device: torch.device) -> Chain:
+    numbers = {index: number for number, index in enumerate([*lineage.arriving, *lineage.own])}
+    parents = ((index, spans[index].parent) for index in sorted(numbers))
+    links = [(numbers[index], numbers[parent]) for index, parent in parents if parent is not None]
+    arriving = len(lineage.arriving)
+    sent = [numbers[index] - arriving for index in lineage.sent]
+    probed = 1 + max([-1, *sent, *(max(link) - arriving for link in links)])
+    lengths = tuple(spans[index].length for index in lineage.own)
+    return Chain(arriving, lengths, links, send(np.array(sent, np.int64), device), probed)
+
+
 class States:
     """One rank's part in the recurrences of a microbatch."""
 
-    def __init__(self, spans: Sequence[TokenSpan], rank: int) -> None:
-        self._spans, self._rank = spans, rank
-
-    @cached_property
-    def _lineage(self) -> Lineage:
-        return lineage_of(self._spans, self._rank)
+    def __init__(self, spans: Sequence[TokenSpan], rank: int, device: torch.device) -> None:
+        self._lineage = lineage_of(spans, rank)
+        self._chain = _chain_of(spans, self._lineage, device)
 
     def run(self, rule: DeltaRule, inputs: Sequence[torch.Tensor], trader: Trader) -> torch.Tensor:
-        spans, lineage, (_, key, value, *_) = self._spans, self._lineage, inputs
-        lengths = [spans[index].length for index in lineage.own]
-        have_context = [spans[index].parent is not None for index in lineage.own]
-        pending = dict(zip(lineage.own, rule.on_spans(inputs, lengths, have_context), strict=True))
-
-        heads, key_size, columns = value.shape[1], key.shape[2], value.shape[2] + key.shape[2]
-        transitions = {
-            index: F.pad(each.transition, (0, columns - each.transition.shape[2]))
-            for index, each in pending.items()
-            if index in lineage.ancestors or index in lineage.sent
-        }
-        nothing = key.new_empty(0, heads * key_size * columns, dtype=torch.float32)
-        outgoing = torch.cat([nothing, *(transitions[index].reshape(1, -1) for index in lineage.sent)])
-        # See [Note: members meet at every layer]. Backward must reach the exchange even on a rank that sends
-        # nothing or uses nothing. So it takes the inputs, and none of its rows join the outputs.
-        arrived = _Traded.apply(outgoing, trader, lineage.forward, lineage.backward, *inputs)
-        outputs = [arrived[:0].reshape(0, *value.shape[1:]).to(value.dtype)]
-        transitions.update(zip(lineage.arriving, arrived.unflatten(1, (heads, key_size, -1)), strict=True))
-
-        ends: dict[int | None, torch.Tensor] = {}
-        with torch.autocast(key.device.type, enabled=False):
-            for index in lineage.ancestors:
-                ends[index] = state_after(transitions[index], ends.get(spans[index].parent))
-            outputs += [each.outputs_from(ends.get(spans[index].parent)) for index, each in pending.items()]
-        return torch.cat(outputs)
+        return run_chained(
+            rule, inputs, self._chain, _swap(trader, self._lineage.forward, self._lineage.backward)
+        )
 
 
-class _Traded(torch.autograd.Function):
-    """From the rows that this rank sends to those that arrive. `anchors` only tie it into the graph."""
+def _swap(trader: Trader, there: Trade, back: Trade) -> Swap:
+    return lambda rows, is_backward: trader(rows, back if is_backward else there, is_backward)
+
+
+class _WithTails(torch.autograd.Function):
+    """Returns the rows as they are, and their segments' tails. `picks` and `places` are from `_tail_rows`.
+
+    Left to autograd, the gradient of these few rows would be a second tensor of the size of all.
+    """
 
     @staticmethod
     def forward(
-        ctx: Any, rows: torch.Tensor, trader: Trader, there: Trade, back: Trade, *anchors: torch.Tensor
-    ) -> torch.Tensor:
-        ctx.trader, ctx.back, ctx.anchors = trader, back, len(anchors)
-        return trader(rows, there, False)
+        ctx: Any, rows: torch.Tensor, picks: torch.Tensor, places: torch.Tensor, leaving: int, swap: Swap
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        outgoing, own = rows.index_select(0, picks).tensor_split([leaving])
+        table = torch.cat([rows.new_zeros(1, rows.shape[1]), own, swap(outgoing, False)])
+        ctx.picks, ctx.places, ctx.swap, ctx.table_shape, ctx.own = picks, places, swap, table.shape, len(own)
+        return rows.view_as(rows), table.index_select(0, places)
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, grad_output: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        return ctx.trader(grad_output, ctx.back, True), *[None] * (3 + ctx.anchors)
+    def backward(
+        ctx: Any, grad_rows: torch.Tensor, grad_tails: torch.Tensor
+    ) -> tuple[torch.Tensor | None, ...]:
+        table = grad_tails.new_zeros(ctx.table_shape).index_add_(0, ctx.places, grad_tails)
+        _, own, arrived = table.tensor_split([1, 1 + ctx.own])
+        # In place, since the convolution has just made that gradient and nothing else reads it.
+        return grad_rows.index_add_(0, ctx.picks, torch.cat([ctx.swap(arrived, True), own])), *[None] * 4

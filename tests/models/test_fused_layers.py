@@ -155,7 +155,7 @@ def test_preloading_repeats_the_products_that_chain_states():
     with ProductTracer(71, operators=BATCHED_PRODUCTS) as repeated:
         for product in recorded:
             product.at_any_size(100, CPU)(71)
-    assert len(recorded) == 3
+    assert len(recorded) == 1
     assert repeated.products == real.products
 
 

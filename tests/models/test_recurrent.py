@@ -10,12 +10,13 @@ import torch.nn.functional as F
 from transformers.models.qwen3_5.modeling_qwen3_5 import torch_chunk_gated_delta_rule
 
 from odc.kernels import fla_kernels
+from odc.kernels.chaining import Chain, run_chained
 from odc.kernels.layout import Segments
-from odc.kernels.recurrent import Convolution, DeltaRule, state_after
+from odc.kernels.recurrent import Convolution, DeltaRule
 from tests.models.helpers import CPU, assert_near
 
 RULE = DeltaRule(0, inspect.unwrap(torch_chunk_gated_delta_rule), normalizes=True)
-SAMPLES, SPANS, HAVE_CONTEXT = (300, 1, 70), (130, 3, 167, 1, 70), (False, True, True, False, False)
+SAMPLES, SPANS = (300, 1, 70), (100, 30, 3, 167, 1, 70)
 
 needs_fla = pytest.mark.skipif(find_spec("fla") is None, reason="pip install fla-core")
 
@@ -40,11 +41,10 @@ def whole(*inputs):
 
 
 def in_spans(*inputs):
-    outputs, state = [], None
-    for span, has_context in zip(RULE.on_spans(inputs, SPANS, HAVE_CONTEXT), HAVE_CONTEXT, strict=True):
-        outputs.append(span.outputs_from(state))
-        state = state_after(span.transition, state) if has_context else span.transition
-    return torch.cat(outputs)
+    """The first two spans reach the later ones as a peer's would, and so are also the numbers 0 and 1."""
+    links = [(1, 0), (3, 2), (4, 1), (5, 4)]
+    chain = Chain(2, SPANS, links, torch.tensor([0, 1], device=inputs[0].device), probed=4)
+    return run_chained(RULE, inputs, chain, lambda rows, _: rows.clone())
 
 
 @pytest.mark.parametrize(("key_size", "value_size"), [(8, 8), (8, 12), (12, 8)])

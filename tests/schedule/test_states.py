@@ -90,6 +90,5 @@ def order_of_events():
 
 
 def test_no_span_waits_for_the_state_before_it(ranks):
-    """A span with a context runs twice."""
-    expected = [["exchange", *["span"] * runs, "exchange"] for runs in (3, 4, 4)]
-    assert ranks(3).run(order_of_events) == expected
+    """After the convolution's exchange, each rank probes its spans, exchanges once, and runs them."""
+    assert ranks(3).run(order_of_events) == [["exchange", "span", "span"] * 2] * 3

@@ -41,7 +41,7 @@ class Kept(NamedTuple):
     scores_per_key: float = 0.0
     """Where no kernel fuses attention, what its scores take while the block runs."""
     per_token_with_context: float = 0.0
-    """What a recurrence adds for its second run."""
+    """What a recurrence keeps of its probe."""
 
     def at(self, tokens: int, keys: int) -> float:
         return tokens * (self.per_token + (keys > tokens) * self.per_token_with_context) + keys * self.per_key
@@ -71,7 +71,6 @@ def measure_blocks(network: Any, fused: bool, on_fla: bool) -> list[Kept]:
         return output
 
     def recur(kernel: Recurrent, *inputs: torch.Tensor) -> torch.Tensor:
-        before = nbytes[running, 0]
         if not on_fla:
             output = whole.recur(kernel, *inputs)
         elif isinstance(kernel, Convolution):
@@ -81,7 +80,7 @@ def measure_blocks(network: Any, fused: bool, on_fla: bool) -> list[Kept]:
             output = torch.empty_like(inputs[2], requires_grad=True)
             nbytes[running, 0] += sum(each.nbytes for each in inputs) + inputs[4].nbytes * fla_kernels.CHUNK
         if not isinstance(kernel, Convolution):
-            nbytes[running, 3] += nbytes[running, 0] - before + 2 * output.nbytes
+            nbytes[running, 3] += inputs[1].nbytes + output.nbytes
         return output
 
     for index, unit in enumerate(units):

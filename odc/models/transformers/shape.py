@@ -12,6 +12,7 @@ from odc.models.transformers.layers import is_delta_net
 _EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts")
 _ACTIVE_COUNTS = ("num_experts_per_tok", "top_k_experts")
 _DELTA_SLOWDOWN = 8  # How many times longer fla takes for a FLOP than matrix products do, roughly.
+_PROBE_SHARE = 0.6  # What a part's probe of the recurrence costs, beside its forward and backward.
 _LONG_WINDOW = 8192  # Few samples reach this far, so such a layer costs what full attention does.
 
 
@@ -59,7 +60,7 @@ def flops_of(text: Any, units: list[nn.Module], vocab_size: int, width: int) -> 
         elif kind.endswith("attention") and kind != "linear_attention":
             per_token_squared += per_pair / 2
         widest = max(widest, per_pair)
-    repeated = _DELTA_SLOWDOWN * recurrent / (per_token + _DELTA_SLOWDOWN * recurrent)
+    repeated = _PROBE_SHARE * _DELTA_SLOWDOWN * recurrent / (per_token + _DELTA_SLOWDOWN * recurrent)
     per_token += recurrent
     # The planner needs a finite crossover.
     return FlopCounts(per_token, per_token_squared or widest / 2, 1 + unused / per_token, repeated)

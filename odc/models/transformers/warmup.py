@@ -14,7 +14,8 @@ from torch import nn
 
 from odc.kernels import cublas_warmup
 from odc.kernels.attention import Kernel
-from odc.kernels.recurrent import Convolution, DeltaRule, Recurrent, state_after
+from odc.kernels.chaining import Chain, run_chained
+from odc.kernels.recurrent import Convolution, DeltaRule, Recurrent
 from odc.models.base import LanguageModel, TokenLimits
 from odc.models.gpt.warmup import Heads, load_products, plan_attention
 from odc.models.packing import pack
@@ -73,17 +74,18 @@ def _convolve_every_way(kernel: Convolution, rows: torch.Tensor, splits: bool) -
 
 
 def _load_chaining(rule: DeltaRule, inputs: Sequence[torch.Tensor], most_tokens: int) -> None:
-    """fla has other kernels for spans that start from a state, and cuBLAS multiplies that state in."""
+    """fla has other kernels for spans that start from a state, and cuBLAS finds that state's gradient."""
     for each in chaining_products(rule, inputs):
         cublas_warmup.load(each, most_tokens, inputs[0].device)
 
 
 def chaining_products(rule: DeltaRule, inputs: Sequence[torch.Tensor]) -> list[cublas_warmup.Product]:
-    """Those that follow the length of a span with a context. They are found by running one."""
-    inputs, mark = [each.requires_grad_() for each in inputs], len(inputs[0]) // 2 | 1
+    """Those that follow the length of a span with a context. They are found by running two such spans."""
+    inputs, mark = [each.requires_grad_() for each in inputs], len(inputs[0]) // 4 | 1
+    # The second span goes on from the first by way of a swap, and the third from the second.
+    lengths, sent = (len(inputs[0]) - 2 * mark, mark, mark), inputs[0].new_zeros(1, dtype=torch.int64)
+    chain = Chain(1, lengths, [(2, 0), (3, 2)], sent, len(lengths))
     with cublas_warmup.ProductTracer(mark, operators=cublas_warmup.BATCHED_PRODUCTS) as tracer:
-        first, second = rule.on_spans(inputs, [len(inputs[0]) - mark, mark], [False, True])
-        outputs = torch.cat([first.outputs, second.outputs_from(first.transition)])
-        results = outputs, state_after(second.transition, first.transition)
-        torch.autograd.backward(results, [each.detach() for each in results])
+        outputs = run_chained(rule, inputs, chain, lambda rows, _: rows.clone())
+        outputs.backward(outputs.detach())
     return list(tracer.products)
