@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from itertools import accumulate, groupby
+from itertools import accumulate, cycle, groupby
 from typing import Any
 
 import torch
@@ -26,6 +26,22 @@ class _Hook:
 
     def __call__(self, output_tensor: torch.Tensor, input_tensor: torch.Tensor, *_: Any, **__: Any) -> None:
         self._function(output_tensor, input_tensor)
+
+
+class _ReduceHook(_Hook):
+    """FSDP2 allocates the input, and then the output, which ODC never writes.
+
+    That is made in `final_dtype`, or FSDP2 would spend a kernel on casting it.
+    """
+
+    def __init__(
+        self, function: Callable[[torch.Tensor, torch.Tensor], None], final_dtype: torch.dtype
+    ) -> None:
+        super().__init__(function)
+        self._dtypes = cycle([None, final_dtype])
+
+    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+        return super().allocate(size, dtype=next(self._dtypes) or dtype, device=device)
 
 
 def measure(unit: Unit) -> UnitSize:
@@ -125,7 +141,8 @@ class HookedUnit:
         """Inside, the unit communicates through the store. On a GPU, `begun` follows `Store.begin`."""
         self._begun, self.last_backward_synced = begun, False
         self._unreduced = [parameter.has_unreduced_gradient for parameter in self._trainable]
-        with self._unit.communicating(_Hook(self._gather), _Hook(self._reduce)), ExitStack() as hooks:
+        reduce = _ReduceHook(self._reduce, (self._trainable or self._frozen)[0].sharded.dtype)
+        with self._unit.communicating(_Hook(self._gather), reduce), ExitStack() as hooks:
             for parameter in self._trainable:
                 if parameter.sharded.requires_grad:
                     hooks.enter_context(parameter.sharded.register_post_accumulate_grad_hook(_drop_gradient))
@@ -159,7 +176,7 @@ class HookedUnit:
     def _reduce(self, out: torch.Tensor, gradients: torch.Tensor) -> None:
         rows = gradients.view(self._unit.process_group.size(), len(out))
         scale = self._unit.gradient_scale(gradients.dtype)
-        self._bytes_moved["gradient"] += gradients.nbytes - out.nbytes
+        self._bytes_moved["gradient"] += gradients.nbytes - len(out) * gradients.itemsize
         column = 0
         for start, stop in self._spans(len(out)):
             self._store.accumulate(self._index, rows[:, column : column + stop - start], start, scale)

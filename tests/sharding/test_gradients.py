@@ -1,5 +1,7 @@
 """Whatever FSDP2 option is on, a step gives the gradient of one unsharded process."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -9,6 +11,7 @@ from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
 from torch.distributed.tensor import Shard
 
 import odc
+from odc.sharding.hooks import HookedUnit
 from tests.sharding.toy import assert_same, microbatch, twins
 
 ACCUMULATORS = ["daemon", "direct"]
@@ -167,6 +170,21 @@ def in_low_precision(device, dtype, reduce_dtype, sync_last_only):
 )
 def test_mixed_precision(ranks, device, dtype, reduce_dtype, sync_last_only):
     ranks(3, device).run(in_low_precision, device, dtype, reduce_dtype, sync_last_only)
+
+
+def dtypes_of_reduces():
+    model, _ = twins(mp_policy=MixedPrecisionPolicy(torch.bfloat16))
+    with (
+        mock.patch.object(HookedUnit, "_reduce", autospec=True, side_effect=HookedUnit._reduce) as reduce,
+        odc.attach(model) as engine,
+        engine.step(),
+    ):
+        work(model, dist.get_rank(), counts=[2, 1])
+    return {(call.args[2].dtype, call.args[1].dtype) for call in reduce.call_args_list}
+
+
+def test_gradients_travel_in_the_reduce_dtype_and_leave_fsdp2_no_output_to_cast(ranks):
+    assert ranks(2).run(dtypes_of_reduces) == [{(torch.bfloat16, torch.float32)}] * 2
 
 
 def with_bf16_parameters():
