@@ -40,8 +40,13 @@ class Sums(ABC):
         by_rank = rows.unbind()
         self.add({owner: by_rank[owner] for owner in [*self._group.peers, self._group.rank]}, start, scale)
 
-    def scatter_lazily(self, rows: torch.Tensor, start: int = 0, scale: float = 1.0) -> None:
-        """As `scatter`, when much computation follows. A later add may then wait for this rank's GPU."""
+    def scatter_lazily(
+        self, rows: torch.Tensor, start: int = 0, scale: float = 1.0, least_gap_s: float = 0.0
+    ) -> None:
+        """As `scatter`, when much computation follows. A later add may then wait for this rank's GPU.
+
+        It is a plain `scatter` if it comes less than `least_gap_s` after the add before it.
+        """
         self.scatter(rows, start, scale)
 
     def serve(self) -> None:  # noqa: B027

@@ -13,6 +13,7 @@ Handing the GIL to the daemon and back costs the training thread far more than t
 while the training thread calls `serve` often, it empties the inboxes itself, and the daemon sleeps.
 """
 
+import math
 import struct
 import threading
 import time
@@ -69,7 +70,7 @@ class DaemonSums(Sums):
         self._sent, self._in_flight, self._served = (dict.fromkeys(self._group.peers, 0) for _ in range(3))
         self._serving, self._recalled = threading.Lock(), threading.Event()
         self._attended_until, self._closing = 0.0, False
-        self._has_just_added = False
+        self._has_just_added, self._sent_at = False, time.monotonic()
         self._thread = threading.Thread(target=self._run_daemon, name="odc-daemon", daemon=True)
         self._thread.start()
 
@@ -83,16 +84,19 @@ class DaemonSums(Sums):
         # Piece by piece round the owners, so that each has time to free a slot.
         with self._connection.overlapping():
             for piece, owner, first in filter(None, chain.from_iterable(zip_longest(*pieces))):
-                self._send(piece.view(-1), {owner: 0}, piece.numel(), first, scale, is_lazy=False)
+                self._send(piece.view(-1), {owner: 0}, piece.numel(), first, scale, math.inf)
         if self._group.rank in values:
             self._add(values[self._group.rank], self._group.rank, start, scale)
 
     def scatter(self, rows: torch.Tensor, start: int = 0, scale: float = 1.0) -> None:
-        self._scatter(rows, start, scale, is_lazy=False)
+        self._scatter(rows, start, scale, math.inf)
 
-    def scatter_lazily(self, rows: torch.Tensor, start: int = 0, scale: float = 1.0) -> None:
+    def scatter_lazily(
+        self, rows: torch.Tensor, start: int = 0, scale: float = 1.0, least_gap_s: float = 0.0
+    ) -> None:
         """Unless it takes several pieces, between which the GPU would have nothing to compute."""
-        self._scatter(rows, start, scale, is_lazy=rows.shape[1] * rows.itemsize <= self._slot_bytes)
+        is_one_piece = rows.shape[1] * rows.itemsize <= self._slot_bytes
+        self._scatter(rows, start, scale, least_gap_s if is_one_piece else math.inf)
 
     def serve(self) -> None:
         self._attend(is_adding=False)
@@ -107,7 +111,7 @@ class DaemonSums(Sums):
         self._recall_daemon()
         self._thread.join(self._group.timeout_s)
 
-    def _scatter(self, rows: torch.Tensor, start: int, scale: float, is_lazy: bool) -> None:
+    def _scatter(self, rows: torch.Tensor, start: int, scale: float, least_gap_s: float) -> None:
         """As `add`, but every owner gets the same note, so that all are served by the same few calls."""
         (size, numel), (stride, spacing), itemsize = rows.shape, rows.stride(), self.local.itemsize
         if spacing != 1 or size != self._group.size or not numel:
@@ -119,7 +123,7 @@ class DaemonSums(Sums):
         with self._connection.overlapping():
             for done in range(0, numel, step) if size > 1 else ():
                 firsts = {owner: owner * stride + done for owner in self._group.peers}
-                self._send(flat, firsts, min(step, numel - done), start + done, scale, is_lazy)
+                self._send(flat, firsts, min(step, numel - done), start + done, scale, least_gap_s)
         self._add(rows[self._group.rank], self._group.rank, start, scale)
 
     def _attend(self, is_adding: bool) -> None:
@@ -145,12 +149,15 @@ class DaemonSums(Sums):
         count: int,
         start: int,
         scale: float,
-        is_lazy: bool,
+        least_gap_s: float,
     ) -> None:
         """Send each owner in `firsts` the `count` numbers of `values` that begin there."""
         rank, sent, in_flight = self._group.rank, self._sent, self._in_flight
         if full := [owner for owner in firsts if in_flight[owner] == SLOTS]:
             self._reclaim(full)
+        # After that wait, lazy pieces follow each other at the GPU's pace.
+        last_sent_at, self._sent_at = self._sent_at, time.monotonic()
+        is_lazy = self._sent_at - last_sent_at >= least_gap_s
         pieces = [
             (first, count, owner, self._slot(owner, rank, sent[owner])) for owner, first in firsts.items()
         ]

@@ -1,16 +1,20 @@
 """Sharding policies: where published shards and gradient sums live during a step."""
 
+import math
 import statistics
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
 from odc.comm import Accumulator, Connection, Sums
 from odc.registry import Registry
 
-_EAGER_UNITS = 3
+_MOST_EAGER_UNITS = 3
+_LEAD_S = 0.003
+"""How far ahead of its GPU a host should end backward, for each unit whose update it must then queue."""
 
 
 @dataclass(frozen=True)
@@ -27,10 +31,14 @@ def usual_numel(units: Sequence[UnitSize]) -> int:
 
 
 def scatters_of(sums: Sums, units: Sequence[UnitSize]) -> list[Callable[[torch.Tensor, int, float], None]]:
-    """How each unit's gradient goes to `sums`: lazily, unless it is among the last of a backward pass."""
+    """How each unit's gradient goes to `sums`: lazily, unless the rest of backward is needed as a lead."""
     trained = [index for index, unit in enumerate(units) if unit.gradient_numel]
-    last = trained[:_EAGER_UNITS]  # Units are in the order of forward.
-    return [sums.scatter if index in last else sums.scatter_lazily for index in range(len(units))]
+    # Units are in the order of forward. Those that backward has yet to reach are taken to be like the last.
+    gaps = {
+        index: _LEAD_S * len(trained) / following if following else math.inf
+        for following, index in enumerate(trained[:_MOST_EAGER_UNITS])
+    }
+    return [partial(sums.scatter_lazily, least_gap_s=gaps.get(index, 0.0)) for index in range(len(units))]
 
 
 class Store(ABC):

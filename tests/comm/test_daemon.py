@@ -1,7 +1,9 @@
 """When the daemon serves a piece that has been issued and has not landed, as on a GPU that is behind."""
 
 import contextlib
+import math
 import threading
+from functools import partial
 
 import pytest
 import torch
@@ -20,7 +22,10 @@ def served_before_landing(connection, kinds, numel):
         sums._filled.landed = lambda peers: list(peers) if landing.is_set() else []
         dist.barrier()
         for kind in kinds if connection.group.rank == 1 else ():
-            getattr(sums, kind)(torch.ones(2, numel))
+            scatter = (
+                partial(sums.scatter_lazily, least_gap_s=3600) if kind == "soon" else getattr(sums, kind)
+            )
+            scatter(torch.ones(2, numel))
         dist.barrier()
         sums.close()  # So that only this thread serves.
         sums._empty_inboxes(0)
@@ -39,6 +44,7 @@ def served_before_landing(connection, kinds, numel):
         (["scatter_lazily", "scatter_lazily"], 64, 0),
         (["scatter_lazily", "scatter"], 64, 2),
         (["scatter", "scatter_lazily"], 64, 1),
+        (["scatter_lazily", "soon"], 64, 2),
         (["scatter_lazily"], 300, 1),  # Five pieces
     ],
 )
@@ -47,9 +53,11 @@ def test_only_lazy_pieces_are_left_until_they_land(ranks, kinds, numel, early):
     assert sums == (early, len(kinds))
 
 
-def test_the_units_that_backward_reaches_last_are_not_lazy():
+def test_the_units_that_backward_reaches_last_are_lazy_only_if_those_that_follow_take_long():
     class Sums:
-        scatter, scatter_lazily = "eager", "lazy"
+        def scatter_lazily(self, least_gap_s):
+            return least_gap_s
 
     units = [UnitSize(8, numel) for numel in (0, 4, 4, 4, 4, 4)]  # As under LoRA, the root is frozen.
-    assert scatters_of(Sums, units)[1:] == ["eager"] * 3 + ["lazy"] * 2
+    gaps = [scatter() for scatter in scatters_of(Sums(), units)[1:]]
+    assert gaps == pytest.approx([math.inf, 0.015, 0.0075, 0, 0])

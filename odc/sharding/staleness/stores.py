@@ -70,8 +70,10 @@ class _Slice(Sums):
     def scatter(self, rows: torch.Tensor, start: int = 0, scale: float = 1.0) -> None:
         self._whole.scatter(rows, self._first + start, scale)
 
-    def scatter_lazily(self, rows: torch.Tensor, start: int = 0, scale: float = 1.0) -> None:
-        self._whole.scatter_lazily(rows, self._first + start, scale)
+    def scatter_lazily(
+        self, rows: torch.Tensor, start: int = 0, scale: float = 1.0, least_gap_s: float = 0.0
+    ) -> None:
+        self._whole.scatter_lazily(rows, self._first + start, scale, least_gap_s)
 
     def serve(self) -> None:
         self._whole.serve()
