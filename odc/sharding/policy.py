@@ -13,8 +13,8 @@ from odc.comm import Accumulator, Connection, Sums
 from odc.registry import Registry
 
 _MOST_EAGER_UNITS = 3
-_LEAD_S = 0.003
-"""How far ahead of its GPU a host should end backward, for each unit whose update it must then queue."""
+_LEAD_S, _LEAD_PER_UNIT_S = 0.02, 0.002
+"""How far ahead of its GPU a host should end backward, to queue the update and the next step in time."""
 
 
 @dataclass(frozen=True)
@@ -33,9 +33,10 @@ def usual_numel(units: Sequence[UnitSize]) -> int:
 def scatters_of(sums: Sums, units: Sequence[UnitSize]) -> list[Callable[[torch.Tensor, int, float], None]]:
     """How each unit's gradient goes to `sums`: lazily, unless the rest of backward is needed as a lead."""
     trained = [index for index, unit in enumerate(units) if unit.gradient_numel]
+    lead_s = _LEAD_S + _LEAD_PER_UNIT_S * len(trained)
     # Units are in the order of forward. Those that backward has yet to reach are taken to be like the last.
     gaps = {
-        index: _LEAD_S * len(trained) / following if following else math.inf
+        index: lead_s / following if following else math.inf
         for following, index in enumerate(trained[:_MOST_EAGER_UNITS])
     }
     return [partial(sums.scatter_lazily, least_gap_s=gaps.get(index, 0.0)) for index in range(len(units))]

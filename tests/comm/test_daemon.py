@@ -60,4 +60,4 @@ def test_the_units_that_backward_reaches_last_are_lazy_only_if_those_that_follow
 
     units = [UnitSize(8, numel) for numel in (0, 4, 4, 4, 4, 4)]  # As under LoRA, the root is frozen.
     gaps = [scatter() for scatter in scatters_of(Sums(), units)[1:]]
-    assert gaps == pytest.approx([math.inf, 0.015, 0.0075, 0, 0])
+    assert gaps == pytest.approx([math.inf, 0.03, 0.015, 0, 0])
