@@ -95,9 +95,11 @@ class _OnCudnn(torch.autograd.Function):
         given.append(grad_output.contiguous())
         grad_query, grad_key, grad_value = (torch.empty_like(each) for each in given[:3])
         run_backward([*given, grad_query, grad_key, grad_value], ctx.calls.on_itself, ctx.scale)
-        if ctx.calls.on_context:
-            more = torch.zeros_like(grad_query)
-            run_backward([*given, more, grad_key, grad_value], ctx.calls.on_context, ctx.scale)
-            grad_query += more
+        if call := ctx.calls.on_context:
+            more = torch.empty_like(grad_query)
+            rows = slice(call.query_starts[0], call.query_starts[-2] + call.queries[-1])
+            reached = more[rows].zero_()  # Not the rows of the whole samples that follow.
+            run_backward([*given, more, grad_key, grad_value], call, ctx.scale)
+            grad_query[rows].add_(reached)
         grad_sinks = None if sinks is None else sinks_gradient(sinks, *given[3:])
         return grad_query, grad_key, grad_value, grad_sinks, None, None
