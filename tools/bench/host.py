@@ -1,5 +1,6 @@
 """What each rank of the host benchmark runs: layers so narrow that the GPU is never the limit."""
 
+import gc
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -57,6 +58,7 @@ def run(world: World, settings: dict[str, int], folder: Path) -> Iterator[dict[s
         seconds: dict[str, list[list[float]]] = {name: [[], []] for name in variants}
         for variant in variants.values():
             _time(world, variant, reshards=True)  # To warm up.
+        gc.collect()  # Or the full collection that setting up brings on would fall in some variant's time.
         for _ in range(settings["repeats"]):
             for name, variant in variants.items():
                 for column, reshards in zip(seconds[name], (True, False), strict=True):
