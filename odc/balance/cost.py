@@ -13,6 +13,8 @@ from odc.registry import Registry
 
 DEFAULT_CROSSOVER = 42_000.0
 """The crossover of a 1.5B model. It stands in until a model or the user gives another."""
+_DEARER_TOKENS = 2600
+"""Layers that make parts dearer also add exchanges and small kernels, which cost as this many tokens do."""
 
 
 class Measurement(NamedTuple):
@@ -120,8 +122,11 @@ class _Priced(CostModel):
         )
 
     def with_dearer_parts(self, share: float) -> CostModel:
-        across = self.exchange_across_hosts + share
-        return self._with(exchange=self.exchange + share, exchange_across_hosts=across)
+        return self._with(
+            exchange=self.exchange + share,
+            exchange_across_hosts=self.exchange_across_hosts + share,
+            part_tokens=self.part_tokens + round(share * _DEARER_TOKENS),
+        )
 
     def _with(self, **changes: object) -> Self:
         """Unlike `dataclasses.replace`, it keeps what a subclass has learnt."""

@@ -55,6 +55,15 @@ def test_parts_must_be_larger_the_sooner_a_gpu_is_through_a_layer():
     assert fast.overhead > 0
 
 
+def test_a_recurrence_raises_both_the_share_and_the_fixed_price_of_a_part():
+    plain, hybrid = (
+        GpuPrices.guessed(40_000, 8, TOKEN_S, repeated_share=share).applied_to(Flops()).split_price
+        for share in (0, 0.2)
+    )
+    assert hybrid.exchange == pytest.approx(plain.exchange + 0.2)
+    assert hybrid.part_tokens > 2 * plain.part_tokens == 2 * Flops().part_tokens
+
+
 @pytest.mark.parametrize(
     ("name", "capability", "sms", "peak_tflops"),
     [

@@ -12,7 +12,7 @@ from odc.models.transformers.layers import is_delta_net
 _EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts")
 _ACTIVE_COUNTS = ("num_experts_per_tok", "top_k_experts")
 _DELTA_SLOWDOWN = 8  # How many times longer fla takes for a FLOP than matrix products do, roughly.
-_PROBE_SHARE = 0.6  # What a part's probe of the recurrence costs, beside its forward and backward.
+_PROBE_SHARE = 0.8  # What carrying it across cuts costs a part, beside its forward and backward.
 _LONG_WINDOW = 8192  # Few samples reach this far, so such a layer costs what full attention does.
 
 
