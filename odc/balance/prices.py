@@ -20,10 +20,10 @@ _OVERHEAD_TOKENS = 1280
 _QUEUEING_S = 0.014
 """What a host takes to queue a layer of a shared microbatch, forward and backward, beyond that overhead."""
 
-_SHARING_FACTOR = 1.5
-"""A host takes about this many times as long for a shared microbatch as for one of whole samples."""
-_USUAL_OVER_QUICKEST = 1.4
-"""At a host's pace, a step exceeds the quickest microbatch by its own work, and by the slowest host's lag."""
+_SHARING_FACTOR = 2.0
+"""A shared microbatch beside one of whole samples: a host has more to queue, and waits for the slowest."""
+_USUAL_OVER_QUICKEST = 1.2
+"""What a microbatch at a host's pace usually takes, beside the estimate from the quickest step."""
 _COLD_STEPS = 2  # They load kernels and grow the allocator.
 _MOST_ROWS = 512
 _CLEARLY_SLOWER = 1.25

@@ -84,7 +84,7 @@ def test_measurements_replace_the_guesses():
     cost = after_steps(pricing_on(600e12), steps=64)
     assert cost.crossover == pytest.approx(CROSSOVER, rel=0.1)
     assert cost.overhead_tokens == pytest.approx(OVERHEAD, abs=200)
-    assert cost.least_part_tokens + cost.overhead_tokens == pytest.approx(1.4 * HOST_S / TOKEN_S, rel=0.1)
+    assert cost.least_part_tokens + cost.overhead_tokens == pytest.approx(1.2 * HOST_S / TOKEN_S, rel=0.1)
 
 
 def test_the_price_of_attention_moves_only_where_attention_stands_out_from_the_noise():
