@@ -1,4 +1,4 @@
-"""A program that was written against a release keeps working. 0.1.0.json is what surface.py printed there."""
+"""A program written against a release keeps working. Each JSON file is what surface.py printed there."""
 
 import dataclasses
 import json
@@ -14,7 +14,12 @@ from odc.comm import ACCUMULATORS, TRANSPORTS
 from odc.training import OPTIMIZERS, Config
 from tests.released.surface import describe
 
-RELEASED = json.loads(Path(__file__).with_name("0.1.0.json").read_text())
+RELEASES = {each.stem: json.loads(each.read_text()) for each in sorted(Path(__file__).parent.glob("*.json"))}
+
+
+@pytest.fixture(params=RELEASES)
+def release(request):
+    return RELEASES[request.param]
 
 
 @pytest.fixture(scope="module")
@@ -22,12 +27,12 @@ def today():
     return describe()
 
 
-def test_every_name_entry_option_and_flag_is_still_there(today):
-    assert not set(RELEASED["names"]) - set(today["names"])
+def test_every_name_entry_option_and_flag_is_still_there(release, today):
+    assert not set(release["names"]) - set(today["names"])
 
 
-def test_every_call_takes_its_arguments_in_their_places_and_needs_no_more(today):
-    for path, released in RELEASED["calls"].items():
+def test_every_call_takes_its_arguments_in_their_places_and_needs_no_more(release, today):
+    for path, released in release["calls"].items():
         now = today["calls"][path]
         by_position = [[each.rstrip("=") for each in call if each[0] != "*"] for call in (released, now)]
         assert by_position[1][: len(by_position[0])] == by_position[0], path
@@ -36,17 +41,17 @@ def test_every_call_takes_its_arguments_in_their_places_and_needs_no_more(today)
         assert required[1] <= required[0], path
 
 
-def test_a_plugin_has_no_new_method_to_write(today):
-    for path, released in RELEASED["abstract"].items():
+def test_a_plugin_has_no_new_method_to_write(release, today):
+    for path, released in release["abstract"].items():
         assert set(today["abstract"][path]) <= set(released), path
 
 
-def test_every_config_key_keeps_its_default_and_reads_back(today):
+def test_every_config_key_keeps_its_default_and_reads_back(release, today):
     def within(released, now):
         return {key: within(released[key], now[key]) for key in released} if type(released) is dict else now
 
-    assert within(RELEASED["config"], today["config"]) == RELEASED["config"]
-    assert json.loads(json.dumps(Config.from_dict(RELEASED["config"]).to_dict())) == today["config"]
+    assert within(release["config"], today["config"]) == release["config"]
+    assert json.loads(json.dumps(Config.from_dict(release["config"]).to_dict())) == today["config"]
 
 
 def test_a_config_gives_and_takes_the_entries_that_it_names():
@@ -62,7 +67,9 @@ def test_a_config_gives_and_takes_the_entries_that_it_names():
     assert (config.schedule.lr, config.policy.refine, config.policy_is_auto) == (0.5, False, True)
     for name, entry in entries.items():
         assert getattr(dataclasses.replace(config, **{name: entry}), name) == entry
-    arguments = [getattr(config, each.rstrip("=")) for each in RELEASED["calls"]["odc.training.Config"]]
+    arguments = [
+        getattr(config, each.rstrip("=")) for each in RELEASES["0.1.0"]["calls"]["odc.training.Config"]
+    ]
     assert Config(*arguments).to_dict() == config.to_dict()
 
 
