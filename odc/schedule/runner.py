@@ -137,6 +137,7 @@ class Runner:
         """With `may_run_elsewhere`, it is enough to pack it, as an objective does for its reference model."""
         self._has_run = self._needs_backward = self._had_backward = False
         self._queueing.start()
+        torch.clear_autocast_cache()  # Its casts are of weights that the last microbatch gathered.
         yield microbatch
         which = f"Rank {self.group.rank}'s microbatch of samples {list(microbatch.items)}"
         if matters and not (self._has_run or (may_run_elsewhere and microbatch._packed is not None)):

@@ -308,3 +308,19 @@ def test_a_config_whose_layers_differ_has_costs():
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model("gemma4_text"))
     assert StockCaller(model, model).capabilities.flops.per_token_squared > 0
+
+
+def under_autocast(cache_enabled):
+    model, _ = twins("qwen3")
+    with (
+        scheduled(model, 48, policy="lb-mini") as scheduler,
+        torch.autocast("cpu", torch.bfloat16, cache_enabled=cache_enabled),
+    ):
+        step, _ = train_step(model, scheduler, samples_of(40, 41, 42, 43))
+    assert all(len(microbatches) == 2 for microbatches in step.plan.ranks)
+    return torch.cat([each.grad.to_local().flatten() for each in model.parameters()])
+
+
+def test_one_autocast_may_enclose_all_microbatches(ranks):
+    cached, uncached = (ranks(2).run(under_autocast, each) for each in (True, False))
+    torch.testing.assert_close(cached, uncached)
