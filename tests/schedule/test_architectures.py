@@ -169,3 +169,15 @@ def on_one_rank():
 
 def test_a_recurrence_shares_prefixes_without_peers(ranks):
     assert ranks(1).run(on_one_rank)[0] > 0.3
+
+
+def with_compiled_blocks():
+    model, reference = twins("qwen3_5")
+    for path in unit_paths(model):
+        model.get_submodule(path).compile(backend="aot_eager")
+    with scheduled(model, 48) as scheduler:
+        return check_step(model, reference, scheduler, samples_of(77, 9)).plan
+
+
+def test_compiled_blocks_split_with_a_recurrence(ranks):
+    assert ranks(2).run(with_compiled_blocks)[0].splits

@@ -30,7 +30,7 @@ def packed_forwards(network: nn.Module) -> dict[nn.Module, Function]:
         if "forward" in vars(layer):
             continue
         if is_delta_net(layer):
-            forwards[layer] = torch.compiler.disable(_with_spans(layer))
+            forwards[layer] = _with_spans(layer)
         elif {"get_seq_length", "arange", "ALL_ATTENTION_FUNCTIONS"} <= _names_in(layer):
             forwards[layer] = _with_positions(layer)
     return forwards
@@ -84,7 +84,7 @@ def with_globals(layer: nn.Module, replacements: Mapping[str, Any]) -> Function:
     scope = {**own.__globals__, **replacements}
     copy = FunctionType(own.__code__, scope, own.__name__, own.__defaults__, own.__closure__)
     copy.__kwdefaults__ = own.__kwdefaults__
-    return MethodType(copy, layer)
+    return MethodType(torch.compiler.disable(copy), layer)  # The compiler would take the module's globals.
 
 
 def _may_be_a_kernel(function: Any) -> bool:
