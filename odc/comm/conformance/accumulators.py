@@ -1,8 +1,10 @@
 """Scatter-accumulate. All values are small integers, so every sum must be exact."""
 
 import contextlib
+import math
 import random
 from collections.abc import Callable
+from functools import partial
 from typing import Any, ClassVar
 
 import pytest
@@ -143,7 +145,8 @@ def _scatters_lazily(connection: Connection, sums: Sums) -> bool:
     for step in range(8):
         for number in range(1, 8):
             dawdle(delays, group.device)
-            (sums.scatter if number == step else sums.scatter_lazily)(rows, scale=number)
+            lazily = partial(sums.scatter_lazily, least_gap_s=math.inf if number == step + 1 else 0.0)
+            (sums.scatter if number == step else lazily)(rows, scale=number)
             total += number * group.size
         _settle(connection, sums)
     return bool((sums.local == total).all())
