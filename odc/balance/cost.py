@@ -14,7 +14,7 @@ from odc.registry import Registry
 DEFAULT_CROSSOVER = 42_000.0
 """The crossover of a 1.5B model. It stands in until a model or the user gives another."""
 _DEARER_TOKENS = 2600
-"""Layers that make parts dearer also add exchanges and small kernels, which cost as this many tokens do."""
+"""Layers that make parts dearer also add exchanges and small kernels: the same share of this many tokens."""
 
 
 class Measurement(NamedTuple):

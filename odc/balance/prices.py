@@ -71,7 +71,7 @@ class GpuPrices(NamedTuple):
         return self.overhead_tokens + row.tokens + row.squares / self.crossover
 
     def applied_to(self, cost: CostModel) -> CostModel:
-        """`cost`, with what the user left open filled in."""
+        """`cost`, with what the user left open filled in, and what recurrent layers add to a part."""
         least = self.queueing_seconds / self.seconds_per_token - self.overhead_tokens
         # A cost model takes the overhead for a sample's length, and would add attention for unused experts.
         price = self.overhead_tokens + (self.overhead_tokens / self.weights_per_used) ** 2 / self.crossover

@@ -57,6 +57,8 @@ class Packed:
     """Unless whole samples lie end to end, the row of each token of each sample, or -1 if a peer has it."""
     distinct: DistinctTargets | None = None
     """If some of `targets` are the same token after the same row, each of them once."""
+    most_states: int = 0
+    """Where spans go on from others, the most states that a recurrent layer keeps on any of the ranks."""
 
     def __post_init__(self) -> None:
         if self.distinct and not self.distinct.is_of(self.rows, self.targets):  # A copy with other targets.

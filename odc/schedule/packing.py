@@ -17,7 +17,7 @@ from odc.kernels.repeats import DistinctTargets
 from odc.kernels.transfer import send
 from odc.models.packing import UNTRAINED, Packed
 from odc.schedule.exchange import Contexts, Meeting
-from odc.schedule.routes import Trade, keys_by_rank, spans_of_trees
+from odc.schedule.routes import Trade, keys_by_rank, most_states, spans_of_trees
 from odc.schedule.samples import Tokens
 
 
@@ -40,6 +40,7 @@ class Share(NamedTuple):
             recurrence=self.meeting.recur,
             largest_part=max(shared.tokens_of(rank, workload.lengths) for rank in shared.parts),
             most_keys=max(keys_by_rank(self.meeting.spans).values()),
+            most_states=most_states(self.meeting.spans),
             add_up=self._add_up,
             counted_elsewhere=tuple(each in follows for each, tree in held for _ in tree.lengths),
         )
@@ -67,6 +68,7 @@ def pack_trees(trees: Sequence[Tree], samples: Sequence[Tokens], device: torch.d
         recurrence=contexts.recur,
         largest_part=sum(tree.tokens for tree in trees),
         most_keys=keys_by_rank(spans)[0],
+        most_states=most_states(spans),
     )
 
 

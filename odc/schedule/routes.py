@@ -190,6 +190,16 @@ def keys_by_rank(spans: Sequence[TokenSpan]) -> dict[int, int]:
     return {rank: sum(ends[each[-1]] for each in segments) for rank, segments in _segments(spans).items()}
 
 
+def most_states(spans: Sequence[TokenSpan]) -> int:
+    """A bound on the matrices that a recurrence keeps on any rank, for each head.
+
+    There is one for each of its spans, and one for each span that both has a context and is one.
+    """
+    parents = {span.parent for span in spans}
+    inner = sum(index in parents and span.parent is not None for index, span in enumerate(spans))
+    return max(Counter(span.rank for span in spans).values()) + inner
+
+
 def _segments(spans: Sequence[TokenSpan]) -> defaultdict[int, list[list[int]]]:
     """Each rank's spans, in runs in which each goes on from the last. A run needs its context only once."""
     by_rank: defaultdict[int, list[list[int]]] = defaultdict(list)

@@ -7,6 +7,7 @@ once]. Each is one exchange, whatever the number of ranks.
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -66,11 +67,11 @@ def _chain_of(spans: Sequence[TokenSpan], lineage: Lineage, device: torch.device
     numbers = {index: number for number, index in enumerate([*lineage.arriving, *lineage.own])}
     parents = ((index, spans[index].parent) for index in sorted(numbers))
     links = [(numbers[index], numbers[parent]) for index, parent in parents if parent is not None]
-    arriving = len(lineage.arriving)
-    sent = [numbers[index] - arriving for index in lineage.sent]
-    probed = 1 + max([-1, *sent, *(max(link) - arriving for link in links)])
+    arriving, sent = len(lineage.arriving), np.array([numbers[index] for index in lineage.sent], np.int64)
+    needed = [number for number in (*sent.tolist(), *chain(*links)) if number >= arriving]
+    probed = range(min(needed), max(needed) + 1) if needed else range(arriving, arriving)
     lengths = tuple(spans[index].length for index in lineage.own)
-    return Chain(arriving, lengths, links, send(np.array(sent, np.int64), device), probed)
+    return Chain(arriving, lengths, links, probed, send(sent - probed.start, device))
 
 
 class States:

@@ -16,6 +16,7 @@ from odc.models import MODELS, ModelSource, Sampler, pack
 from odc.models.abilities import describe
 from odc.models.recompute import Fused, Recompute
 from odc.schedule.pricing import Pricing
+from odc.schedule.routes import TokenSpan, most_states
 from tests.models.helpers import CPU, assert_near, materialize, run_reference, samples_of
 from tests.schedule.test_architectures import make_reference
 from tools import model_table, zoo
@@ -122,6 +123,18 @@ def test_ranks_that_share_a_microbatch_recompute_the_same_blocks():
             1,
             0,
         )
+
+
+def test_the_estimate_covers_what_a_recurrence_keeps_for_many_short_branches():
+    tokens = 8 + 32 * 2
+    spans = [TokenSpan(0, 8), TokenSpan(0, 2, 0), *[TokenSpan(0, 2, 1)] * 31]
+    block = model_of("qwen3_5").footprint(CPU, torch.float32).blocks[0]
+    config = source_of("qwen3_5").config
+    state_bytes = (
+        4 * config["linear_num_value_heads"] * config["linear_key_head_dim"] * config["linear_value_head_dim"]
+    )
+    assert most_states(spans) == len(spans) + 1
+    assert block.at(tokens, tokens, most_states(spans)) - block.at(tokens, tokens) >= len(spans) * state_bytes
 
 
 _GEMMA_EXPERTS = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 16}

@@ -43,7 +43,7 @@ def whole(*inputs):
 def in_spans(*inputs):
     """The first two spans reach the later ones as a peer's would, and so are also the numbers 0 and 1."""
     links = [(1, 0), (3, 2), (4, 1), (5, 4)]
-    chain = Chain(2, SPANS, links, torch.tensor([0, 1], device=inputs[0].device), probed=4)
+    chain = Chain(2, SPANS, links, range(2, 6), torch.tensor([0, 1], device=inputs[0].device))
     return run_chained(RULE, inputs, chain, lambda rows, _: rows.clone())
 
 

@@ -42,9 +42,12 @@ class Kept(NamedTuple):
     """Where no kernel fuses attention, what its scores take while the block runs."""
     per_token_with_context: float = 0.0
     """What a recurrence keeps of its probe."""
+    per_state: float = 0.0
+    """For each of `Packed.most_states`."""
 
-    def at(self, tokens: int, keys: int) -> float:
-        return tokens * (self.per_token + (keys > tokens) * self.per_token_with_context) + keys * self.per_key
+    def at(self, tokens: int, keys: int, states: int = 0) -> float:
+        per_token = self.per_token + (keys > tokens) * self.per_token_with_context
+        return tokens * per_token + keys * self.per_key + states * self.per_state
 
 
 def measure_blocks(network: Any, fused: bool, on_fla: bool) -> list[Kept]:
@@ -81,6 +84,7 @@ def measure_blocks(network: Any, fused: bool, on_fla: bool) -> list[Kept]:
             nbytes[running, 0] += sum(each.nbytes for each in inputs) + inputs[4].nbytes * fla_kernels.CHUNK
         if not isinstance(kernel, Convolution):
             nbytes[running, 3] += inputs[1].nbytes + output.nbytes
+            nbytes[running, 4] += inputs[1].numel() * max(inputs[1].shape[2], output.shape[2]) * _FP32
         return output
 
     for index, unit in enumerate(units):
@@ -137,14 +141,14 @@ class BlockFootprint:
         if batch.attention is not None:
             tokens = batch.largest_part or batch.longest_sample
             keys = batch.most_keys or _SPANS_IN_A_PART * batch.longest_sample
-        return int((self.peaks(tokens, keys)[:-1] > budget).sum())
+        return int((self.peaks(tokens, keys, batch.most_states)[:-1] > budget).sum())
 
-    def peaks(self, tokens: int, keys: int) -> np.ndarray:
+    def peaks(self, tokens: int, keys: int, states: int = 0) -> np.ndarray:
         """The most that a microbatch takes with none, one, and so on up to all of its blocks recomputed.
 
         The running block has all of its activations, and as much again for their gradients.
         """
-        kept = np.array([block.at(tokens, keys) for block in self.blocks])
+        kept = np.array([block.at(tokens, keys, states) for block in self.blocks])
         running = max(
             2 * each + keys * block.scores_per_key for each, block in zip(kept, self.blocks, strict=True)
         )

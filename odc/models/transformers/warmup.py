@@ -84,7 +84,7 @@ def chaining_products(rule: DeltaRule, inputs: Sequence[torch.Tensor]) -> list[c
     inputs, mark = [each.requires_grad_() for each in inputs], len(inputs[0]) // 4 | 1
     # The second span goes on from the first by way of a swap, and the third from the second.
     lengths, sent = (len(inputs[0]) - 2 * mark, mark, mark), inputs[0].new_zeros(1, dtype=torch.int64)
-    chain = Chain(1, lengths, [(2, 0), (3, 2)], sent, len(lengths))
+    chain = Chain(1, lengths, [(2, 0), (3, 2)], range(1, 4), sent)
     with cublas_warmup.ProductTracer(mark, operators=cublas_warmup.BATCHED_PRODUCTS) as tracer:
         outputs = run_chained(rule, inputs, chain, lambda rows, _: rows.clone())
         outputs.backward(outputs.detach())
