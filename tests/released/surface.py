@@ -65,16 +65,5 @@ def describe():
     return {"names": names, "calls": calls, "abstract": abstract, "config": config}
 
 
-def as_text(surface):
-    """JSON with a line for each name, call, class and section."""
-
-    def lines(part):
-        if type(part) is list:
-            return "[\n" + ",\n".join(f"  {json.dumps(each)}" for each in part) + "\n ]"
-        return "{\n" + ",\n".join(f"  {json.dumps(key)}: {json.dumps(part[key])}" for key in part) + "\n }"
-
-    return "{\n" + ",\n".join(f' "{key}": {lines(part)}' for key, part in surface.items()) + "\n}"
-
-
 if __name__ == "__main__":
-    print(as_text(describe()))
+    print(json.dumps(describe(), indent=1))
