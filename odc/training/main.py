@@ -31,8 +31,9 @@ def launch(arguments: Sequence[str], dry_run: bool = False, study: Study | None 
             is_own = end_with_parent(launcher)
             phases.begin("Importing libraries")
             with _without_collecting():
-                import torch._dynamo  # noqa: F401  (every optimizer imports it)
+                import torch
 
+                torch.compiler.disable()  # It only imports the compiler, as any optimizer would later.
                 from odc.training.rank import be_a_rank
             return be_a_rank(launcher, is_own, arguments, dry_run, study)
         values = read_arguments(arguments)
